@@ -1,0 +1,23 @@
+"""Hugging Face models in low-bit weights, on kernels generated from Python."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lowbit import bench, transformers
+    from lowbit.hf.inspection import dequantize, report
+    from lowbit.optimize import optimize_model
+
+__version__ = "0.1.0"
+__all__ = ["bench", "dequantize", "optimize_model", "report", "transformers"]
+
+_HOMES = {"dequantize": "hf.inspection", "optimize_model": "optimize", "report": "hf.inspection"}
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use: torch takes seconds, and `lowbit --help` does not need it."""
+    if name in _HOMES:
+        return getattr(import_module(f"lowbit.{_HOMES[name]}"), name)
+    if name in __all__:
+        return import_module(f"lowbit.{name}")
+    raise AttributeError(f"module 'lowbit' has no attribute {name!r}")

@@ -1,0 +1,107 @@
+"""What a device has to provide. The defaults are plain torch, on the portable layout."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from lowbit import formats
+from lowbit.backends.operations import BLOCK_SIZE, Batch, CacheShape, Linear, Operations
+from lowbit.formats import Format, Matrix
+
+CHUNK = 1 << 22  # weights that the torch code holds as float32 at once
+
+Step = Callable[[Operations[Any]], Any]
+
+
+class Program(Protocol):
+    """A recorded step."""
+
+    def __call__(self, batch: Batch, inputs: Tensor) -> Tensor:
+        """One padded float32 row per kept token, valid until the next call. Nothing is checked here."""
+
+
+class Backend(ABC):
+    name: str
+    max_tokens = 512  # in one step
+    is_asynchronous = False  # whether calls return before their work is done
+    cache_dtype = torch.float16
+    spare_cache_bytes = 0  # freed blocks that are worth keeping, since new ones are slow to get
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    @abstractmethod
+    def linear(self, x: Tensor, linear: Linear) -> Tensor:
+        """[tokens, columns] of any float type to [tokens, linear.width]."""
+
+    @abstractmethod
+    def record(self, step: Step, cache: CacheShape) -> Program: ...
+
+    def warm_up(self, hidden: Program, logits: Program | None, head: Linear | None) -> None:
+        """Get a decoder's programs ready, and its head for calls on its own."""
+
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Memory for weights."""
+        return torch.zeros(shape, dtype=dtype, device=self.device)
+
+    def pack(self, matrix: Matrix) -> Matrix:
+        """From the portable layout, on any device, to this backend's."""
+        packed = Matrix.allocate(matrix.format, matrix.parts, matrix.columns, self.zeros)
+        self.pack_into(matrix, packed)
+        return packed
+
+    def pack_into(self, matrix: Matrix, target: Matrix) -> None:
+        for name, tensor in target.tensors().items():
+            tensor.copy_(getattr(matrix, name))
+
+    def unpack(self, matrix: Matrix) -> Matrix:
+        return matrix
+
+    def column_power(self, weight: Tensor) -> Tensor:
+        """The sum of squares of each column."""
+        power = torch.zeros(weight.shape[1], dtype=torch.float32, device=self.device)
+        for rows in weight.split(max(1, CHUNK // weight.shape[1])):
+            power += rows.to(self.device).float().square().sum(0)
+        return power
+
+    def quantize(self, weights: Sequence[Tensor], format: Format, channel_scales: Tensor | None) -> Matrix:
+        """Round and stack weights of shape [rows, columns], in this backend's layout."""
+        matrix = Matrix.allocate(format, [len(weight) for weight in weights], weights[0].shape[1], self.zeros)
+        if matrix.channel_scales is not None:
+            assert channel_scales is not None
+            matrix.channel_scales.copy_(channel_scales)
+        chunk = formats.padded(max(1, CHUNK // matrix.columns))
+        for weight, start in zip(weights, matrix.starts):
+            for row in range(0, len(weight), chunk):
+                self.quantize_rows(weight[row : row + chunk].to(self.device), matrix, start + row)
+        return matrix
+
+    def quantize_rows(self, weight: Tensor, into: Matrix, first_row: int) -> None:
+        formats.quantize(weight, into, first_row)
+
+    def lookup(self, table: Matrix, ids: Tensor) -> Tensor:
+        """[len(ids), table.columns] float32. Ids are clamped, as a finished row's padding token may be anything."""
+        return formats.dequantize(table.select(ids.clamp(0, table.parts[0] - 1)))
+
+    def start_reading(self, tokens: Tensor) -> Callable[[], list[int]]:
+        """A function that waits for these tokens, and for no work that is queued after this call."""
+        return tokens.tolist
+
+    def argmax(self, scores: Tensor) -> Tensor:
+        return scores.argmax(-1)
+
+    def new_block(self, cache: CacheShape) -> Tensor:
+        """Room for `BLOCK_SIZE` tokens in every layer. The layer is the first dimension."""
+        shape = (cache.layers, 2, cache.kv_heads, BLOCK_SIZE, cache.head_dim)
+        return torch.empty(shape, dtype=self.cache_dtype, device=self.device)
+
+    def read_blocks(self, blocks: Tensor, cache: CacheShape) -> tuple[Tensor, Tensor]:
+        """Keys and values [blocks, kv_heads, BLOCK_SIZE, head_dim] from a stack of one layer of each block."""
+        return blocks[:, 0], blocks[:, 1]
+
+    def encode_blocks(self, keys: Tensor, values: Tensor) -> Tensor:
+        """The inverse of `read_blocks`."""
+        return torch.stack([keys, values], dim=1).to(self.cache_dtype)

@@ -1,0 +1,120 @@
+"""The CPU backend: kernels generated through llvmlite for this machine's instruction set."""
+
+import ctypes
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from lowbit.backends.base import Backend, Program, Step
+from lowbit.backends.cpu import calls
+from lowbit.backends.cpu.blocks import Record
+from lowbit.backends.cpu.calls import Rows
+from lowbit.backends.cpu.isa import Isa
+from lowbit.backends.cpu.jit.language import LANES
+from lowbit.backends.cpu.kernels import weights as weight_kernels
+from lowbit.backends.cpu.memory import Arena
+from lowbit.backends.cpu.program import CpuProgram
+from lowbit.backends.cpu.team import Plan
+from lowbit.backends.operations import CacheShape, Linear
+from lowbit.formats import Matrix, pad_columns, padded
+
+# What a panel interleaves, in each tensor that it rearranges
+UNITS = {"codes": torch.int32, "group_scales": torch.int8}
+
+
+class CpuBackend(Backend):
+    spare_cache_bytes = 256 << 20
+
+    def __init__(self, isa: Isa) -> None:
+        super().__init__(torch.device("cpu"))
+        self.isa, self.name = isa, f"cpu ({isa.name})"
+        self._weights, self._blocks = Arena(), Arena()
+
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return self._weights.zeros(shape, dtype)
+
+    def pack_into(self, matrix: Matrix, target: Matrix) -> None:
+        for name, tensor in target.tensors().items():
+            source = getattr(matrix, name).cpu().contiguous()
+            if name in UNITS:
+                _interleave(source.view(UNITS[name]), tensor.view(UNITS[name]))
+            else:
+                tensor.copy_(source)
+
+    def unpack(self, matrix: Matrix) -> Matrix:
+        changed: dict = {
+            name: tensor.view(UNITS[name]).view(matrix.rows // LANES, -1, LANES).mT.reshape(matrix.rows, -1)
+            for name, tensor in matrix.tensors(tuple(UNITS)).items()
+        }
+        return replace(matrix, **changed | {"codes": changed["codes"].view(torch.uint8)})
+
+    def column_power(self, weight: Tensor) -> Tensor:
+        source = _readable(weight)
+        rows, columns = source.shape
+        sums = source.new_zeros((-(-rows // weight_kernels.POWER_ROWS), columns), dtype=torch.float32)
+        call = weight_kernels.column_power(self.isa, source.dtype, weight=source, rows=rows, columns=columns, out=sums)
+        Plan([call]).run()
+        return sums.sum(0)[: weight.shape[1]]
+
+    def quantize_rows(self, weight: Tensor, into: Matrix, first_row: int) -> None:
+        format = into.format
+        target = into.map(lambda tensor: tensor[first_row : first_row + padded(len(weight), LANES)], Matrix.ROW_FIELDS)
+        if format.dtype is not None:
+            source = torch.nn.functional.pad(pad_columns(weight.to(format.dtype)), (0, 0, 0, -len(weight) % LANES))
+            _interleave(source.contiguous().view(torch.int32), target.codes.view(torch.int32))
+            return
+        assert into.channel_scales is not None
+        source = _readable(weight)
+        call = weight_kernels.quantize(
+            self.isa,
+            source.dtype,
+            format,
+            scratch=weight_kernels.quantize_scratch_bytes(source.shape[1]),
+            weight=source,
+            rows=len(source),
+            columns=source.shape[1],
+            inverse_scales=1 / into.channel_scales,
+            codes=target.codes,
+            group_scales=target.group_scales,
+            row_scales=target.row_scales,
+        )
+        Plan([call]).run()
+
+    def linear(self, x: Tensor, linear: Linear) -> Tensor:
+        x = pad_columns(x.float()).contiguous()
+        out, count = x.new_empty((len(x), linear.width)), ctypes.c_int64(len(x))
+        prepared = x.new_empty(calls.prepared_shape(linear.matrix, len(x)), dtype=torch.uint8)
+        source, target = Rows(x, ctypes.addressof(count)), Rows(out, ctypes.addressof(count))
+        Plan(calls.linear(self.isa, source, linear, None, prepared, target, accumulate=False)).run()
+        return out
+
+    def lookup(self, table: Matrix, ids: Tensor) -> Tensor:
+        out, count = ids.new_empty((len(ids), padded(table.columns)), dtype=torch.float32), ctypes.c_int64(len(ids))
+        Plan([calls.lookup(self.isa, table, ids.long().contiguous(), Rows(out, ctypes.addressof(count)))]).run()
+        return out[:, : table.columns]
+
+    def record(self, step: Step, cache: CacheShape) -> Program:
+        return CpuProgram(self.isa, step, self.max_tokens)
+
+    def argmax(self, scores: Tensor) -> Tensor:
+        return torch.from_numpy(scores.numpy().argmax(-1))  # torch's own is not vectorised
+
+    def new_block(self, cache: CacheShape) -> Tensor:
+        return self._blocks.zeros((cache.layers, cache.kv_heads, Record(cache.head_dim).size), torch.int32)
+
+    def read_blocks(self, blocks: Tensor, cache: CacheShape) -> tuple[Tensor, Tensor]:
+        return Record(cache.head_dim).decode(blocks)
+
+    def encode_blocks(self, keys: Tensor, values: Tensor) -> Tensor:
+        return Record(keys.shape[-1]).encode(keys, values)
+
+
+def _interleave(source: Tensor, target: Tensor) -> None:
+    panels = len(source) // LANES
+    target.view(panels, -1, LANES).copy_(source.view(panels, LANES, -1).mT)
+
+
+def _readable(weight: Tensor) -> Tensor:
+    """A weight as the kernels read it."""
+    return pad_columns(weight.to("cpu", torch.float32 if weight.itemsize != 2 else None)).contiguous()

@@ -1,0 +1,72 @@
+"""The CPU's layout of the KV cache.
+
+Keys and values are int16 with a scale per token and head. They feed the int16 dot product as they are, at twice the
+rate of float32, and they are about as precise as float16 without its limit on range.
+
+One head of one layer of a block is a record of 32-bit words:
+
+    keys        [width / 2, BLOCK_SIZE] pairs of channels; each key has a length of `KEY_LENGTH`
+    values      [BLOCK_SIZE / 2, width] pairs of tokens; each value's largest channel is at most `VALUE_PEAK`
+    key scales  [BLOCK_SIZE] float32
+    exponents   [BLOCK_SIZE] float32; a value's scale is 2 to this power
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from lowbit.backends.cpu.jit.language import LANES
+from lowbit.backends.operations import BLOCK_SIZE
+from lowbit.formats import padded
+
+KEY_LENGTH = 32_000  # queries too, so that their dot product stays below 2**30
+VALUE_BITS = 13
+VALUE_PEAK = 1 << VALUE_BITS
+LEAST_EXPONENT = -60
+
+
+@dataclass(frozen=True)
+class Record:
+    """Offsets in words."""
+
+    head_dim: int
+
+    @property
+    def width(self) -> int:
+        return padded(self.head_dim, LANES)
+
+    @property
+    def values(self) -> int:
+        return BLOCK_SIZE * self.width // 2
+
+    @property
+    def key_scales(self) -> int:
+        return 2 * self.values
+
+    @property
+    def exponents(self) -> int:
+        return self.key_scales + BLOCK_SIZE
+
+    @property
+    def size(self) -> int:
+        return self.exponents + BLOCK_SIZE
+
+    def decode(self, records: Tensor) -> tuple[Tensor, Tensor]:
+        """int32 [..., size] to keys and values [..., BLOCK_SIZE, head_dim]."""
+        keys, values, scales, exponents = records.tensor_split([self.values, self.key_scales, self.exponents], -1)
+        keys = keys.unflatten(-1, (-1, BLOCK_SIZE)).mT.contiguous().view(torch.int16)
+        values = values.view(torch.int16).unflatten(-1, (-1, self.width, 2)).mT.flatten(-3, -2)
+        return (
+            keys[..., : self.head_dim] * scales.view(torch.float32)[..., None],
+            values[..., : self.head_dim] * exponents.view(torch.float32).exp2()[..., None],
+        )
+
+    def encode(self, keys: Tensor, values: Tensor) -> Tensor:
+        keys, values = (pad(x.float(), (0, self.width - self.head_dim)) for x in (keys, values))
+        scales = (keys.norm(dim=-1) / KEY_LENGTH).clamp_min(1e-30)
+        exponents = (values.abs().amax(-1).log2().floor() + 1 - VALUE_BITS).clamp_min(LEAST_EXPONENT)
+        keys = (keys / scales[..., None]).round().to(torch.int16).contiguous().view(torch.int32).mT.flatten(-2)
+        values = (values / exponents.exp2()[..., None]).round().to(torch.int16).unflatten(-2, (-1, 2)).mT.flatten(-3)
+        return torch.cat([field.view(torch.int32) for field in (keys, values, scales, exponents)], dim=-1)

@@ -1,0 +1,40 @@
+"""AVX2: Intel from Haswell, AMD from Zen."""
+
+from lowbit.backends.cpu.isa.generic import Isa, Tile
+from lowbit.backends.cpu.jit.language import Value, call, concatenate, constant, f16, f32, i8, i16, i32, vector, void
+
+
+def by_halves(name: str, result: object, *arguments: Value) -> Value:
+    """Apply a 256-bit intrinsic to both halves of 512-bit values."""
+    halves = (argument.split((argument.lanes or 0) // 2) for argument in arguments)
+    return concatenate([call(name, result, *half) for half in zip(*halves)])
+
+
+class Avx2(Isa):
+    name = "avx2"
+    features: tuple[str, ...] = ("avx2", "fma", "f16c")
+    tile = Tile(4, 1)
+    multiplies_nibbles = True
+
+    def dot_pairs(self, sums: Value, a: Value, b: Value) -> Value:
+        return sums + by_halves("llvm.x86.avx2.pmadd.wd", vector(i32, 8), a.view(i16), b.view(i16))
+
+    def dot_bytes(self, sums: Value, weights: Value, inputs: Value) -> Value:
+        # Moving the weight's sign to the input keeps a pair within 2 * 127 * 127, where vpmaddubsw cannot saturate.
+        weights = weights.view(i8)
+        sizes, inputs = (
+            by_halves("llvm.x86.avx2.psign.b", vector(i8, 32), x.view(i8), weights) for x in (weights, inputs)
+        )
+        return self.dot_pairs(sums, self._pair_sums(sizes, inputs), constant(1, i16).splat(32))
+
+    def dot_nibbles(self, sums: Value, codes: Value, inputs: Value) -> Value:
+        return (sums.view(i16) + self._pair_sums(codes, inputs)).view(i32)
+
+    def _pair_sums(self, unsigned: Value, signed: Value) -> Value:
+        return by_halves("llvm.x86.avx2.pmadd.ub.sw", vector(i16, 16), unsigned.view(i8), signed.view(i8))
+
+    def from_float16(self, bits: Value) -> Value:
+        return bits.view(f16).to(f32)
+
+    def pause(self) -> None:
+        call("llvm.x86.sse2.pause", void)

@@ -1,0 +1,23 @@
+"""AVX-512 with VNNI: Intel from Cascade Lake, AMD from Zen 4."""
+
+from lowbit.backends.cpu.isa.avx2 import Avx2
+from lowbit.backends.cpu.isa.generic import Tile
+from lowbit.backends.cpu.jit.language import Value, call, i32
+
+
+class Avx512Vnni(Avx2):
+    name = "avx512_vnni"
+    features = (*Avx2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
+    tile = Tile(6, 4)
+    weight_bias = 128
+    multiplies_nibbles = False
+
+    @property
+    def target_features(self) -> str:
+        return super().target_features + ",+fast-dpwssd"  # or LLVM splits vpdpwssd into a multiply and an add
+
+    def dot_pairs(self, sums: Value, a: Value, b: Value) -> Value:
+        return call("llvm.x86.avx512.vpdpwssd.512", sums.type, sums, a.view(i32), b.view(i32))
+
+    def dot_bytes(self, sums: Value, weights: Value, inputs: Value) -> Value:
+        return call("llvm.x86.avx512.vpdpbusd.512", sums.type, sums, weights, inputs)

@@ -1,0 +1,52 @@
+"""Portable vector code for any CPU, and the base of every other instruction set."""
+
+from typing import NamedTuple
+
+from lowbit.backends.cpu.jit.language import LANES, Value, f32, i16, i32, select
+
+
+class Tile(NamedTuple):
+    """The sums that a kernel holds in registers: rows of the input, by vectors of 16 results."""
+
+    rows: int
+    vectors: int
+
+
+class Isa:
+    """The dot products take 16 lanes of 32 bits, and add to each lane's int32 sum the products within that lane."""
+
+    name = "generic"
+    features: tuple[str, ...] = ()  # as LLVM names them; the code uses nothing else
+    tile = Tile(2, 1)
+    weight_bias = 0  # `dot_bytes` takes levels plus this: 0 for signed bytes, 128 for unsigned
+    multiplies_nibbles = False  # whether `dot_nibbles` exists, and beats widening 4-bit codes to levels
+
+    @property
+    def target_features(self) -> str:
+        return ",".join(f"+{feature}" for feature in self.features)
+
+    def dot_pairs(self, sums: Value, a: Value, b: Value) -> Value:
+        """Two int16 products a lane."""
+        products = a.view(i16).to(i32) * b.view(i16).to(i32)
+        even, odd = (products.shuffle(range(start, 2 * LANES, 2)) for start in (0, 1))
+        return sums + (even + odd)
+
+    def dot_bytes(self, sums: Value, weights: Value, inputs: Value) -> Value:
+        """Four int8 products a lane. No operand is -128."""
+        weights, inputs = weights.view(i16), inputs.view(i16)
+        sums = self.dot_pairs(sums, weights << 8 >> 8, inputs << 8 >> 8)
+        return self.dot_pairs(sums, weights >> 8, inputs >> 8)
+
+    def dot_nibbles(self, sums: Value, codes: Value, inputs: Value) -> Value:
+        """Four products of unsigned 4-bit codes and int8 a lane, added to a pair of int16 sums."""
+        raise NotImplementedError
+
+    def from_float16(self, bits: Value) -> Value:
+        """int16 bit patterns to float32. LLVM's own conversion may need a run-time library that is not loaded."""
+        word = bits.to(i32)
+        size = (word & 0x7FFF) << 13
+        finite = (size.view(f32) * 2.0**112).view(i32)
+        return (select(size >= 0x0F800000, size | 0x7F800000, finite) | word & -(1 << 31)).view(f32)
+
+    def pause(self) -> None:
+        """Rest for a moment in a spin loop."""

@@ -1,0 +1,1 @@
+"""The CPU kernels. None checks its bounds: the callers validate shapes, token ids and positions."""

@@ -1,0 +1,176 @@
+"""Kernels over rows of activations: norms, and preparing a matmul's input."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import reduce
+from typing import Literal
+
+from lowbit.backends.cpu.jit.arithmetic import (
+    across,
+    ceil_div,
+    hadamard,
+    magnitude_bits,
+    maximum,
+    minimum,
+    round_to_int,
+    sqrt,
+    total,
+)
+from lowbit.backends.cpu.jit.kernel import Kernel, Team
+from lowbit.backends.cpu.jit.language import (
+    CACHE_LINE,
+    LANES,
+    Bytes,
+    Float,
+    Floats,
+    Int,
+    Ints,
+    Pointer,
+    Value,
+    Variable,
+    concatenate,
+    constant,
+    f32,
+    i8,
+    i32,
+    loop,
+    select,
+    zeros,
+)
+from lowbit.formats import GROUP_SIZE, PAD, Format, padded
+from lowbit.formats.rounding import TINY
+
+NormKind = Literal["rms", "layer"] | None
+ROWS_PER_TASK = 8
+QUARTERS = range(0, PAD, LANES)
+
+
+@dataclass(frozen=True)
+class PreparedRow:
+    """One token's input to a matmul: a cache line of header, then the values.
+
+    For a float format the values are float32. For an integer format they are int8, followed by one word per group:
+    minus 8 times the group's sum as int16, which removes the offset from 4-bit codes that are multiplied as stored.
+    """
+
+    start: Pointer
+
+    @staticmethod
+    def stride(format: Format, columns: int) -> int:
+        return CACHE_LINE + (columns + padded(columns // GROUP_SIZE * 4) if format.is_integer else columns * 4)
+
+    @property
+    def scale(self) -> Pointer:
+        return self.start.view(f32)
+
+    @property
+    def sum(self) -> Pointer:
+        return self.start.view(i32) + 1
+
+    @property
+    def values(self) -> Pointer:
+        return self.start + CACHE_LINE
+
+    def group_offsets(self, columns: Value) -> Pointer:
+        return (self.values + columns).view(i32)
+
+
+def _normalised(
+    kind: NormKind, row: Pointer, width: Value, eps: Value, weight: Pointer, bias: Pointer
+) -> Callable[[Value], Value]:
+    """Measure a row, and give a function that loads 16 of its normalised columns."""
+    if kind is None:
+        return lambda column: (row + column).load()
+
+    def average(term: Callable[[Value], Value]) -> Value:
+        sums = Variable(zeros(f32, PAD))
+        with loop(0, width, PAD) as column:
+            inside = constant(range(PAD), i32) < (width - column).to(i32)
+            sums.value += select(inside, term((row + column).load(PAD)), 0)
+        return total(sums.value) / width.to(f32)
+
+    mean = average(lambda x: x) if kind == "layer" else constant(0, f32)
+    gain = 1 / sqrt(average(lambda x: (x - mean) * (x - mean)) + eps)
+
+    def load(column: Value) -> Value:
+        x = ((row + column).load() - mean) * gain * (weight + column).load()
+        return x + (bias + column).load() if kind == "layer" else x
+
+    return load
+
+
+def transform_row(load: Callable[[Value], Value], scales: Pointer, columns: Value, out: Pointer) -> Value:
+    """Write 8 times the transformed row to `out`, and give its largest magnitude."""
+    peak = Variable(zeros(i32))
+    with loop(0, columns, PAD) as column:
+        parts = hadamard([load(column + at) * (scales + column + at).load() for at in QUARTERS])
+        (out + column).store(concatenate(parts))
+        peak.value = maximum(peak.value, reduce(maximum, map(magnitude_bits, parts)))
+    return across(maximum, peak.value)[0].view(f32)
+
+
+@Kernel
+def prepare(
+    team: Team,
+    norm: NormKind,
+    to_int8: bool,
+    *,
+    count: Ints,
+    x: Floats,
+    x_stride: Int,
+    out: Bytes,
+    out_stride: Int,
+    width: Int,
+    eps: Float,
+    weight: Floats,
+    bias: Floats,
+    channel_scales: Floats,
+) -> None:
+    """Normalise each row into a `PreparedRow`. Scratch: one row of floats."""
+    rows, columns = count[0], ceil_div(width, PAD) * PAD
+    with team.tasks(ceil_div(rows, ROWS_PER_TASK)) as task:
+        with loop(task * ROWS_PER_TASK, minimum((task + 1) * ROWS_PER_TASK, rows)) as row:
+            load = _normalised(norm, x + row * x_stride, width, eps, weight, bias)
+            prepared = PreparedRow(out + row * out_stride)
+            if to_int8:
+                transformed = team.scratch.view(f32)
+                peak = transform_row(load, channel_scales, columns, transformed)
+                _round(transformed, peak, columns, prepared, team.isa.multiplies_nibbles)
+            else:
+                with loop(0, columns, LANES) as column:
+                    (prepared.values.view(f32) + column).store(load(column))
+
+
+def _round(transformed: Pointer, peak: Value, columns: Value, out: PreparedRow, with_offsets: bool) -> None:
+    step = maximum(peak / 127, TINY)
+    inverse, sums = 1 / step, Variable(zeros(i32))
+    with loop(0, columns, GROUP_SIZE) as column:
+        codes = round_to_int((transformed + column).load(GROUP_SIZE) * inverse)
+        (out.values + column).store(codes.to(i8))
+        low, high = codes.split()
+        sums.value += low + high
+        if with_offsets:
+            out.group_offsets(columns)[column // GROUP_SIZE] = total(low + high) * -8 & 0xFFFF
+    out.scale.store(step / 8)
+    out.sum.store(total(sums.value))
+
+
+@Kernel
+def copy_rows(
+    team: Team,
+    add: bool,
+    *,
+    count: Ints,
+    x: Floats,
+    x_stride: Int,
+    indices: Ints,
+    out: Floats,
+    out_stride: Int,
+    width: Int,
+) -> None:
+    """Row i of `out` becomes, or gains, row `indices[i]` of `x`."""
+    with team.tasks(count[0]) as row:
+        source, target = x + indices[row] * x_stride, out + row * out_stride
+        with loop(0, width, LANES) as column:
+            values = (source + column).load()
+            (target + column).store(values + (target + column).load() if add else values)

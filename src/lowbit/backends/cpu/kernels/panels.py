@@ -1,0 +1,81 @@
+"""The packed layout of a matrix, and each format's decoder.
+
+A panel is 16 rows. Their codes are interleaved by 32-bit words, so that a vector holds one word of each row and no sum
+ever crosses lanes. Their group scales are interleaved by bytes. Kernels walk a panel in steps of 4 words: one group of
+4-bit codes.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from lowbit.backends.cpu.isa import Isa
+from lowbit.backends.cpu.jit.language import LANES, Pointer, Value, f32, i16, i32
+from lowbit.formats import GROUP_SIZE, Format
+
+STEP_WORDS = 4
+NIBBLES = 0x0F0F0F0F
+
+
+def columns_per_step(format: Format) -> int:
+    return STEP_WORDS * 32 // format.bits
+
+
+@dataclass(frozen=True)
+class Panel:
+    format: Format
+    codes: Pointer
+    group_scales: Pointer
+
+    @staticmethod
+    def at(format: Format, codes: Pointer, group_scales: Pointer, columns: Value, index: Value) -> "Panel":
+        rows = index * LANES
+        return Panel(
+            format, codes + rows * (columns * format.bits // 32), group_scales + rows * (columns // GROUP_SIZE)
+        )
+
+    def word(self, step: Value, index: int) -> Pointer:
+        return self.codes + step * (STEP_WORDS * LANES) + index * LANES
+
+    def scales(self, step: Value) -> Pointer:
+        return self.group_scales + step * LANES
+
+    def paired_scales(self, step: Value) -> Value:
+        """Each row's group scale, as int16 in both halves of its lane."""
+        return self.scales(step).load().to(i16).shuffle([lane // 2 for lane in range(2 * LANES)])
+
+    def nibbles(self, step: Value) -> Iterator[tuple[int, Value]]:
+        """4-bit codes widened to bytes, each vector with the index of the input word that it multiplies."""
+        for index in range(STEP_WORDS):
+            word = self.word(step, index).load()
+            yield index, word & NIBBLES
+            yield index + STEP_WORDS, word >> 4 & NIBBLES
+
+    def levels(self, step: Value, bias: int) -> Iterator[tuple[int, Value]]:
+        """An integer format's levels plus `bias`, which is 0 or 128, as bytes."""
+
+        def rebias(biased: Value) -> Value:
+            return biased if bias else biased ^ -0x7F7F7F80  # 0x80 in each byte
+
+        if not self.format.has_group_scales:
+            yield from ((index, rebias(self.word(step, index).load())) for index in range(STEP_WORDS))
+            return
+        # code * scale + 128 - offset * scale lies in [8, 248], so 16-bit arithmetic does two bytes without a carry.
+        scale = self.paired_scales(step)
+        lift = scale * (-self.format.offset * 0x0101) + -0x7F80
+        for index, codes in self.nibbles(step):
+            yield index, rebias((codes.view(i16) * scale + lift).view(i32))
+
+    def floats(self, step: Value, isa: Isa) -> Iterator[tuple[int, Value]]:
+        """A float format's weights as float32."""
+        for index in range(STEP_WORDS):
+            word = self.word(step, index).load()
+            if self.format.dtype == torch.float32:
+                yield index, word.view(f32)
+            elif self.format.dtype == torch.bfloat16:
+                yield 2 * index, (word << 16).view(f32)
+                yield 2 * index + 1, (word & -0x10000).view(f32)
+            else:
+                yield 2 * index, isa.from_float16(word.to(i16))
+                yield 2 * index + 1, isa.from_float16((word >> 16).to(i16))

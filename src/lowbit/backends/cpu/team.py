@@ -1,0 +1,93 @@
+"""Run a list of kernel calls as one native call, in one parallel region."""
+
+import ctypes
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+
+import numpy as np
+import torch
+from llvmlite import ir
+
+from lowbit.backends.cpu.jit.compiler import compile_function
+from lowbit.backends.cpu.jit.kernel import COUNTER_STRIDE, Call
+from lowbit.backends.cpu.jit.language import CACHE_LINE, Pointer, call_address, constant, i8, i64, loop, ptr
+
+CALL_WORDS = 16
+# The words of a plan's header. Its calls follow, `CALL_WORDS` each.
+TICKET, CALLS, THREADS, COUNTERS, SCRATCH, SCRATCH_STRIDE = range(6)
+
+# Two teams at once would only take each other's cores, and scratch memory is shared.
+_lock = threading.Lock()
+_scratch = torch.empty(0, dtype=torch.uint8, device="cpu")
+
+
+def _emit_worker(plan: ir.Value) -> None:
+    header = Pointer(plan, i64)
+    thread, threads = (header + TICKET).fetch_add(constant(1)), header[THREADS]
+    scratch = (header + SCRATCH).follow(i8) + thread * header[SCRATCH_STRIDE]
+    counters, stride = (header + COUNTERS).follow(i64), (threads + 1) * COUNTER_STRIDE
+    with loop(0, header[CALLS]) as index:
+        words = header + (index + 1) * CALL_WORDS
+        for ahead in range(2 * CALL_WORDS, 3 * CALL_WORDS, COUNTER_STRIDE):
+            (words + ahead).prefetch()
+        (counters + (index + 1) * stride + (thread + 1) * COUNTER_STRIDE).prefetch()
+        call_address(words.follow(i8), words + 1, thread, threads, counters + index * stride, scratch)
+
+
+@cache
+def openmp_entry() -> Callable[..., None] | None:
+    """The way into the OpenMP runtime that torch has loaded. With a pool of our own, the two would spin in turn."""
+    entry = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    if entry is not None:
+        entry.argtypes, entry.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
+    return entry
+
+
+@cache
+def _launcher() -> Callable[[int, int], None]:
+    address, entry = compile_function("worker", "", [ptr], _emit_worker), openmp_entry()
+    if entry is not None:
+        return lambda plan, threads: entry(address, plan, threads, 0)
+    worker, pool = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address), ThreadPoolExecutor(thread_name_prefix="lowbit")
+
+    def launch(plan: int, threads: int) -> None:
+        helpers = [pool.submit(worker, plan) for _ in range(threads - 1)]
+        worker(plan)
+        for helper in helpers:
+            helper.result()
+
+    return launch
+
+
+class Plan:
+    def __init__(self, calls: Sequence[Call]) -> None:
+        self._calls = calls
+        self._scratch_stride = -(-max(call.scratch for call in calls) // 4096) * 4096
+        self._words = np.zeros((len(calls) + 1, CALL_WORDS), np.int64)
+        for row, call in zip(self._words[1:], calls):
+            row[: len(call.words)] = call.words
+        self._header, self._address = self._words[0], self._words.ctypes.data
+        self._counters, self._counters_address, self._threads = np.empty(0, np.uint8), 0, 0
+
+    def run(self) -> None:
+        global _scratch
+        threads = torch.get_num_threads()
+        with _lock:
+            if threads != self._threads:
+                self._counters = np.empty((len(self._calls) * (threads + 1) + 1) * CACHE_LINE, np.uint8)
+                self._counters_address = -(-self._counters.ctypes.data // CACHE_LINE) * CACHE_LINE
+                self._threads = threads
+            if _scratch.numel() < threads * self._scratch_stride:
+                _scratch = torch.empty(threads * self._scratch_stride, dtype=torch.uint8, device="cpu")
+            self._counters.fill(0)
+            self._header[:6] = (
+                0,
+                len(self._calls),
+                threads,
+                self._counters_address,
+                _scratch.data_ptr(),
+                self._scratch_stride,
+            )
+            _launcher()(self._address, threads)

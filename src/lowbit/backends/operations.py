@@ -1,0 +1,123 @@
+"""The operations that a step is written in, and the values that describe them."""
+
+from dataclasses import dataclass, field
+from typing import Literal, Protocol, TypeVar
+
+import numpy as np
+from torch import Tensor
+
+from lowbit.formats import Matrix
+
+BLOCK_SIZE = 64  # tokens in one block of the KV cache
+
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+
+
+@dataclass(frozen=True, eq=False)
+class Norm:
+    """RMSNorm, or LayerNorm when `centred`. Tensors are float32, padded with zeros like a matrix's columns."""
+
+    width: int
+    eps: float
+    weight: Tensor
+    bias: Tensor | None = None
+    centred: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Linear:
+    """`matrix @ x + bias`, then the activation. When `gated`, the activated first part multiplies the second."""
+
+    matrix: Matrix
+    bias: Tensor | None = None  # float32 [matrix.rows]
+    activation: Activation | None = None
+    gated: bool = False
+
+    @property
+    def width(self) -> int:
+        """Columns of the result, with padding."""
+        return self.matrix.rows // 2 if self.gated else self.matrix.rows
+
+
+@dataclass(frozen=True, eq=False)
+class Rotary:
+    """Channel i of a head turns with channel i + len(frequencies); channels past those stay as they are."""
+
+    frequencies: Tensor  # float32
+    scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class CacheShape:
+    layers: int
+    kv_heads: int
+    head_dim: int
+
+
+@dataclass(frozen=True, eq=False)
+class Attention:
+    """Causal attention over the cache, on rows that hold queries, then keys, then values."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    key_column: int
+    value_column: int
+    scale: float
+    window: int | None = None
+    rotary: Rotary | None = None
+    query_norm: Norm | None = None  # RMSNorm over each head
+    key_norm: Norm | None = None
+
+
+@dataclass(frozen=True)
+class BlockTable:
+    """The blocks of one sequence, in order."""
+
+    blocks: tuple[Tensor, ...] = ()
+    addresses: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
+    address: int = 0  # of `addresses` itself
+
+    @staticmethod
+    def of(blocks: tuple[Tensor, ...]) -> "BlockTable":
+        addresses = np.array([block.data_ptr() for block in blocks], np.int64)
+        return BlockTable(blocks, addresses, addresses.ctypes.data)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The tokens of one step, flat: each sequence's tokens lie side by side, with no padding."""
+
+    positions: list[int]  # per token
+    slots: list[int]  # per token: its index in its sequence's cache, or -1 if it is not stored
+    visible: list[int]  # per token: it attends to this many of its sequence's first slots, at least 1
+    starts: list[int]  # per sequence: its first token; then the token count
+    tables: list[BlockTable]  # per sequence
+    kept: list[int]  # the tokens whose results are wanted, rising
+
+
+Rows = TypeVar("Rows")
+
+
+class Operations(Protocol[Rows]):
+    """What a backend offers to a step. `Rows` is its handle on one padded row of floats per token."""
+
+    def embeddings(self, width: int) -> Rows:
+        """The step's input, given as embeddings."""
+
+    def lookup(self, table: Matrix) -> Rows:
+        """The rows of `table` for the step's input, given as token ids."""
+
+    def add_positions(self, x: Rows, table: Tensor) -> Rows:
+        """Add the row of a padded float32 table for each token's position. May overwrite `x`."""
+
+    def linear(self, x: Rows, linear: Linear, norm: Norm | None = None, residual: Rows | None = None) -> Rows:
+        """`residual + linear(norm(x))`. May overwrite `residual`."""
+
+    def attention(self, qkv: Rows, attention: Attention, layer: int) -> Rows:
+        """Store the tokens' keys and values in that layer of the cache, and attend."""
+
+    def norm(self, x: Rows, norm: Norm) -> Rows: ...
+
+    def keep(self, x: Rows) -> Rows:
+        """Only the batch's `kept` tokens."""

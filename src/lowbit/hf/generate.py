@@ -1,0 +1,162 @@
+"""The greedy and sampling loop of `generate`, on the engine.
+
+Transformers prepares the call and runs the prompt. From the first token on, its Python would cost more than a small
+model's whole step, so this loop takes over.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import EosTokenCriteria, GenerationConfig, MaxLengthCriteria, StoppingCriteriaList
+from transformers.generation import GenerateDecoderOnlyOutput
+
+from lowbit.engine import Engine, Span
+from lowbit.hf import cache as paged
+from lowbit.hf.families import Unsupported
+from lowbit.hf.forward import CACHE_NAME, LAST_ONLY
+from lowbit.hf.limits import check_positions
+from lowbit.hf.sampling import Sampler
+
+UNDERSTOOD = {"attention_mask", "position_ids", "inputs_embeds", "use_cache", "logits_to_keep", CACHE_NAME}
+
+
+def check_call(model: Any, engine: Engine, config: GenerationConfig, arguments: dict[str, Any]) -> None:
+    """Raise if this call needs transformers' own loop. That still reaches the engine through `forward`, if it can."""
+    if not engine.has_head:
+        raise Unsupported("the head or the embedding is outside the recorded step")
+    if (
+        model._forward_hooks
+        or model._forward_pre_hooks
+        or model.base_model._forward_hooks
+        or model.base_model._forward_pre_hooks
+    ):
+        raise Unsupported("the model has a forward hook")
+    if "forward" in vars(model) or "forward" in vars(model.base_model):
+        raise Unsupported("the model's forward has been replaced")
+    extra = [name for name, value in arguments.items() if name not in UNDERSTOOD and value is not None]
+    extra += [name for name in ("output_attentions", "output_hidden_states") if getattr(config, name)]
+    if extra or not config.use_cache:
+        raise Unsupported(f"the call asked for {extra[0] if extra else 'no cache'}")
+    paged.check_kind(arguments.get(CACHE_NAME))
+    mask = arguments.get("attention_mask")
+    if mask is not None and (
+        mask.ndim != 2 or (mask[:, :-1].bool() & ~mask[:, 1:].bool()).any() or not mask[:, -1].all()
+    ):
+        raise Unsupported("the prompts are not padded on the left only")
+
+
+class Stopper:
+    """Which rows have finished. The two usual criteria need no tensors."""
+
+    def __init__(self, criteria: StoppingCriteriaList, rows: int) -> None:
+        self.finished = [False] * rows
+        self.pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
+        self.max_length = min((c.max_length for c in criteria if type(c) is MaxLengthCriteria), default=torch.inf)
+        self._ends = {
+            token for c in criteria if type(c) is EosTokenCriteria for token in c.eos_token_id.flatten().tolist()
+        }
+        self.others = StoppingCriteriaList(c for c in criteria if type(c) not in (MaxLengthCriteria, EosTokenCriteria))
+
+    def all_finished(self, tokens: list[int], length: int, history: Tensor, scores: object) -> bool:
+        stops = self.others(history, scores).tolist() if self.others else self.finished
+        self.finished = [done or stop or token in self._ends for done, stop, token in zip(self.finished, stops, tokens)]
+        return length >= self.max_length or all(self.finished)
+
+
+def generate(
+    model: Any,
+    engine: Engine,
+    input_ids: Tensor,
+    processors: Any,
+    criteria: StoppingCriteriaList,
+    config: GenerationConfig,
+    streamer: Any,
+    arguments: dict[str, Any],
+) -> Any:
+    first = model._prefill(
+        input_ids, config, {**arguments, LAST_ONLY: True}, is_first_iteration=not config.is_assistant
+    )
+    logits, cache = first.logits[:, -1].to(torch.float32, copy=True), arguments[CACHE_NAME]
+    decoding = Decoding(model, engine, cache, len(input_ids), arguments.get("position_ids"))
+    sampler = Sampler(processors, config.do_sample, engine.backend, logits.shape[1])
+    stopper = Stopper(criteria, len(input_ids))
+    all_scores: tuple | None = () if config.return_dict_in_generate and config.output_scores else None
+    all_logits: tuple | None = () if config.return_dict_in_generate and config.output_logits else None
+    tracks_history = sampler.needs_history or bool(stopper.others)
+    history, length, chosen = input_ids, input_ids.shape[1], []
+
+    def choose(logits: Tensor) -> Tensor:
+        nonlocal all_scores, all_logits
+        if all_logits is not None:
+            all_logits += (logits.to(input_ids.device, copy=True),)
+        scores = sampler.scores(logits, length, history)
+        if all_scores is not None:
+            all_scores += (scores.to(input_ids.device),)
+        tokens = sampler.choose(scores)
+        if stopper.pads and any(stopper.finished):
+            tokens = tokens.masked_fill(tokens.new_tensor(stopper.finished, dtype=torch.bool), pad)
+        return tokens
+
+    pad = int(config._pad_token_tensor) if stopper.pads else 0
+    # Where no caller's code sees the logits, they are read where the step left them.
+    reads_in_place = not tracks_history and all_scores is None and len(input_ids) <= engine.backend.max_tokens
+    try:
+        tokens = choose(logits)
+        while True:
+            length += 1
+            if tracks_history:
+                history = torch.cat([history, tokens[:, None].to(history.device)], dim=1)
+            read = engine.backend.start_reading(tokens)
+            # An accelerator starts on the next token while this one is looked at.
+            is_ahead = engine.backend.is_asynchronous and length < stopper.max_length and decoding.has_room
+            ahead = decoding.step(tokens) if is_ahead else None
+            chosen.append(read())
+            if streamer is not None:
+                streamer.put(torch.tensor(chosen[-1], device="cpu"))
+            if stopper.all_finished(chosen[-1], length, history, all_scores):
+                break
+            if ahead is None and reads_in_place:
+                tokens = decoding.step(tokens, choose)
+            else:
+                tokens = choose(decoding.step(tokens) if ahead is None else ahead)
+    finally:
+        decoding.close(max(0, len(chosen) - 1))
+    if streamer is not None:
+        streamer.end()
+    sequences = torch.cat([input_ids, torch.tensor(chosen, device=input_ids.device).T], dim=1)
+    if not config.return_dict_in_generate:
+        return sequences
+    return GenerateDecoderOnlyOutput(sequences=sequences, scores=all_scores, logits=all_logits, **{CACHE_NAME: cache})
+
+
+class Decoding:
+    """One token a row at a time, on the sequences behind a cache."""
+
+    def __init__(self, model: Any, engine: Engine, cache: Any, rows: int, positions: Tensor | None) -> None:
+        store = paged.paged_store(cache)
+        if store is None:
+            raise ValueError(
+                "The attention mask and position_ids must have one column per token, cached ones included."
+            )
+        self._config, self._engine, self._store, self._steps = model.config, engine, store, 0
+        self._sequences, self._columns = store.sequences, store.mask.shape[1]
+        self._positions = [self._columns] * rows if positions is None else (positions[:, -1] + 1).expand(rows).tolist()
+        table = engine.decoder.position_table
+        self._room = torch.inf if table is None else len(table) - max(self._positions)
+
+    @property
+    def has_room(self) -> bool:
+        return self._steps < self._room
+
+    def step(self, tokens: Tensor, take: Any = Tensor.clone) -> Tensor:
+        if not self.has_room:
+            check_positions(self._config, self._engine.decoder, 0, max(self._positions) + self._steps, is_prompt=False)
+        spans = [Span(sequence, [start + self._steps]) for sequence, start in zip(self._sequences, self._positions)]
+        self._steps += 1
+        return self._engine.logits(spans, tokens, take)
+
+    def close(self, steps: int) -> None:
+        """Leave the cache holding the tokens of the first `steps` steps."""
+        self._store.mask = torch.nn.functional.pad(self._store.mask, (0, steps), value=True)
+        self._store.crop(self._columns + steps)

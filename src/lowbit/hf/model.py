@@ -1,0 +1,191 @@
+"""Route a converted model's calls.
+
+Our instance, and its decoder stack, each become an instance of a subclass of their own class, under the same name.
+Transformers' classes are never changed, and no reference cycle keeps a deleted model's weights alive.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import GenerationMixin, PreTrainedModel
+
+from lowbit.hf import families, forward, generate, tables
+from lowbit.hf.families import Unsupported
+from lowbit.hf.fast_path import FastPath
+from lowbit.hf.limits import check_prompt
+from lowbit.hf.packed import packed_bytes, views
+
+
+@dataclass(frozen=True)
+class Conversion:
+    low_bit: str | None
+    fast_path: bool
+    calibration_problem: str | None = None
+
+
+class Subclassed:
+    """The base of the mixins below. `stock_class` is what the instance was before."""
+
+    stock_class: type
+    mixins: tuple[type, ...]
+
+    def __reduce_ex__(self, protocol: object) -> tuple:
+        return _blank, (self.stock_class, self.mixins), self.__getstate__()
+
+
+@functools.cache
+def _subclass(stock: type, mixins: tuple[type, ...]) -> type:
+    namespace = {
+        "stock_class": stock,
+        "mixins": mixins,
+        "__module__": stock.__module__,
+        "__qualname__": stock.__qualname__,
+    }
+    if FastStack in mixins:  # transformers inspects its signature
+        namespace["forward"] = functools.wraps(stock.forward)(lambda self, *a, **k: self.routed_forward(a, k))  # type: ignore[attr-defined]
+        namespace["positional_names"] = tuple(inspect.signature(stock.forward).parameters)[1:]  # type: ignore[attr-defined]
+    return type(stock.__name__, (*mixins, stock), namespace)
+
+
+def _blank(stock: type, mixins: tuple[type, ...]) -> object:
+    return object.__new__(_subclass(stock, mixins))
+
+
+def _mix_in(module: nn.Module, mixin: type) -> None:
+    module.__class__ = _subclass(getattr(module, "stock_class", type(module)), (*getattr(module, "mixins", ()), mixin))
+
+
+def restore_class(module: nn.Module) -> None:
+    if isinstance(module, Subclassed):
+        module.__class__ = module.stock_class
+        for name in ("lowbit_fast_path", "lowbit_conversion"):
+            vars(module).pop(name, None)
+
+
+class FastStack(Subclassed):
+    """A decoder stack, such as `LlamaModel`, whose `forward` runs on the engine."""
+
+    lowbit_fast_path: FastPath
+    positional_names: tuple[str, ...]
+
+    def stock_forward(self, *args: Any, **kwargs: Any) -> Any:
+        kwargs.pop(forward.LAST_ONLY, None)
+        return self.stock_class.forward(self, *args, **kwargs)  # type: ignore[attr-defined]
+
+    @torch.compiler.disable
+    def routed_forward(self, args: tuple, kwargs: dict[str, Any]) -> Any:
+        try:
+            engine = self.lowbit_fast_path.engine(self)
+            return forward.forward(self, engine, dict(zip(self.positional_names, args), **kwargs))
+        except Unsupported as reason:
+            self.lowbit_fast_path.note(reason)
+        return self.stock_forward(*args, **kwargs)
+
+
+class LowBitModule(Subclassed):
+    """Any converted module."""
+
+    lowbit_conversion: Conversion
+
+    def _apply(self: Any, fn: Callable, recurse: bool = True) -> Any:
+        for stack in fast_stacks(self):
+            stack.lowbit_fast_path.forget()
+        with torch.inference_mode(False):
+            super()._apply(fn, recurse)  # type: ignore[misc]
+        warm_up(self)
+        return self
+
+
+class LowBitPreTrainedModel(Subclassed):
+    def get_memory_footprint(self: Any, return_buffers: bool = True) -> int:
+        return super().get_memory_footprint(return_buffers) + packed_bytes(self)  # type: ignore[misc]
+
+    def get_expanded_tied_weights_keys(self: Any, *args: Any, **kwargs: Any) -> dict[str, str]:
+        """Converted weights are tied already, and `tie_weights` could not find them among the parameters."""
+        converted = {f"{path}.{name}" for path, _, name, _ in views(self)}
+        return {target: source for target, source in self.all_tied_weights_keys.items() if source not in converted}
+
+    def resize_token_embeddings(self: Any, *args: Any, **kwargs: Any) -> nn.Module:
+        with tables.in_float(self):
+            super().resize_token_embeddings(*args, **kwargs)  # type: ignore[misc]
+        return self.get_input_embeddings()
+
+
+class LowBitGeneration(Subclassed):
+    def _valid_auto_compile_criteria(self, *args: Any, **kwargs: Any) -> bool:
+        return False  # the kernels are opaque to torch.compile, so it would only cost time
+
+    def _validate_generated_length(self: Any, config: Any, input_ids_length: int, *args: Any) -> None:
+        if input_ids_length and not self.config.is_encoder_decoder:
+            check_prompt(self.config.get_text_config(), [input_ids_length])
+        super()._validate_generated_length(config, input_ids_length, *args)  # type: ignore[misc]
+
+    def _prepare_model_inputs(self: Any, *args: Any, **kwargs: Any) -> Any:
+        prepared = super()._prepare_model_inputs(*args, **kwargs)  # type: ignore[misc]
+        if prepared[0].numel() == 0:
+            check_prompt(self.config, prepared[0].shape)
+        return prepared
+
+    def _sample(
+        self: Any,
+        input_ids: torch.Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        synced_gpus: bool = False,
+        streamer: Any = None,
+        **model_kwargs: Any,
+    ) -> Any:
+        call = (input_ids, logits_processor, stopping_criteria, generation_config)
+        if isinstance(self.base_model, FastStack) and not synced_gpus:
+            fast_path = self.base_model.lowbit_fast_path
+            try:
+                engine = fast_path.engine(self.base_model)
+                generate.check_call(self, engine, generation_config, model_kwargs)
+            except Unsupported as reason:
+                fast_path.note(Unsupported(f"generate ran transformers' loop, as {reason}"))
+            else:
+                return generate.generate(self, engine, *call, streamer, model_kwargs)
+        return super()._sample(*call, synced_gpus=synced_gpus, streamer=streamer, **model_kwargs)  # type: ignore[misc]
+
+
+def adopt(model: nn.Module, conversion: Conversion) -> None:
+    """Give a model whose weights have been converted its routes."""
+    for stack, _ in list(families.decoder_stacks(model)) if conversion.fast_path else ():
+        # Only a model from the stack's own file is known to apply its head to the stack's output and no more.
+        is_plain = getattr(model, "base_model", None) is stack and type(model).__module__ == type(stack).__module__
+        stack.lowbit_fast_path = FastPath(model if is_plain and isinstance(model, GenerationMixin) else None)
+        _mix_in(stack, FastStack)
+    for base, mixin in (
+        (nn.Module, LowBitModule),
+        (PreTrainedModel, LowBitPreTrainedModel),
+        (GenerationMixin, LowBitGeneration),
+    ):
+        if isinstance(model, base):
+            _mix_in(model, mixin)
+    model.lowbit_conversion = conversion  # type: ignore[assignment]
+    warm_up(model)
+
+
+def conversion_of(model: nn.Module) -> Conversion | None:
+    return next((module.lowbit_conversion for module in model.modules() if isinstance(module, LowBitModule)), None)
+
+
+def fast_stacks(model: nn.Module) -> list[FastStack]:
+    return [module for module in model.modules() if isinstance(module, FastStack)]
+
+
+def warm_up(model: nn.Module) -> str | None:
+    """Record the steps now rather than in the first call. Gives the reason if they cannot be used."""
+    try:
+        with torch.no_grad():
+            for stack in fast_stacks(model):
+                stack.lowbit_fast_path.engine(stack)
+    except Unsupported as reason:
+        return str(reason)
+    return None

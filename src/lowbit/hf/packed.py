@@ -1,0 +1,203 @@
+"""The module that holds a converted weight."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from lowbit import backends, formats
+from lowbit.backends import Backend
+from lowbit.backends.operations import Linear
+from lowbit.formats import Matrix
+from lowbit.hf.view import Source, WeightView
+
+SUFFIX = "_packed"  # of the child module that stands beside a converted parameter's view
+
+
+class Storage:
+    """A matrix in its backend's layout. The weights that are stacked in it share this object."""
+
+    def __init__(self, matrix: Matrix, backend: Backend) -> None:
+        self.matrix, self.backend = matrix, backend
+        self.parts = [Linear(matrix.part(index)) for index in range(len(matrix.parts))]
+
+    @staticmethod
+    def of(portable: Matrix, device: torch.device) -> "Storage":
+        backend = backends.for_device(device)
+        with torch.inference_mode(False):
+            return Storage(backend.pack(portable), backend)
+
+    def move(self, device: torch.device) -> None:
+        if device != self.matrix.device:
+            vars(self).update(vars(Storage.of(self.backend.unpack(self.matrix), device)))
+
+    def __reduce__(self) -> tuple:
+        return Storage.of, (self.backend.unpack(self.matrix), self.matrix.device)
+
+
+class PackedWeight(nn.Module):
+    """One part of a `Storage`, or all of them as a stack of experts.
+
+    Casts change only the `dtype` that it presents. Moves repack it, and `state_dict` holds the portable layout.
+    """
+
+    def __init__(self, storage: Storage, part: int | None, dtype: torch.dtype, calibrated: bool = True) -> None:
+        super().__init__()
+        self.storage, self.dtype, self.calibrated = storage, dtype, calibrated
+        sizes = storage.matrix.parts
+        self.part_indices = range(len(sizes)) if part is None else range(part, part + 1)
+        self.shape: tuple[int, ...] = (
+            *([len(sizes)] if part is None else []),
+            sizes[part or 0],
+            storage.matrix.columns,
+        )
+        self.stays_on_cpu = False
+        self.output_device = storage.matrix.device
+        self.was_read_whole = False
+
+    @property
+    def device(self) -> torch.device:
+        return self.output_device
+
+    @property
+    def format(self) -> formats.Format:
+        return self.storage.matrix.format
+
+    def extra_repr(self) -> str:
+        return self.format.name
+
+    def multiply(self, x: Tensor, expert: int) -> Tensor:
+        if x.device != self.device:
+            raise RuntimeError(f"The input is on {x.device}, but the model is on {self.device}. Move one of them.")
+        if x.requires_grad and torch.is_grad_enabled():
+            return _Differentiable.apply(x, self, expert)
+        if not len(x):
+            return x.new_empty((0, self.shape[-2]))
+        y = self.storage.backend.linear(x.to(self.storage.matrix.device), self.storage.parts[self.part_indices[expert]])
+        return y[:, : self.shape[-2]].to(x.device, x.dtype).contiguous()
+
+    def lookup(self, ids: Tensor) -> Tensor:
+        if self.format.has_group_scales:  # only tables have lookup kernels
+            return self.read(None)[ids]
+        table = self.storage.parts[self.part_indices[0]].matrix
+        return self.storage.backend.lookup(table, ids.to(table.device)).to(self.device, self.dtype).contiguous()
+
+    def read(self, expert: int | None) -> Tensor:
+        self.was_read_whole = True
+        return self.dequantize(expert).to(self.device, self.dtype)
+
+    def dequantize(self, expert: int | None = None) -> Tensor:
+        if expert is None and len(self.shape) == 3:
+            return torch.stack([self.dequantize(index) for index in self.part_indices])
+        return formats.dequantize(self._portable(self.part_indices[expert or 0]))
+
+    def _portable(self, part: int) -> Matrix:
+        return self.storage.backend.unpack(self.storage.parts[part].matrix)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        wanted = fn(torch.empty(0, dtype=self.dtype, device=self.device))
+        if wanted.is_meta:
+            raise RuntimeError("Moving a low-bit model to the meta device would lose its weights. Delete it instead.")
+        if not self.stays_on_cpu:
+            self.storage.move(wanted.device)
+        self.dtype, self.output_device = wanted.dtype, wanted.device
+        return self
+
+    def portable_tensors(self) -> dict[str, Tensor]:
+        """The fields of the portable layout without padding rows. Experts' rows follow each other."""
+        parts = [self._portable(index) for index in self.part_indices]
+        return {
+            name: torch.cat([getattr(part, name)[: self.shape[-2]] for part in parts])
+            if name in Matrix.ROW_FIELDS
+            else tensor.clone()
+            for name, tensor in parts[0].tensors().items()
+        }
+
+    def expected_tensors(self) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+        """The shapes and types of `portable_tensors`."""
+        rows = len(self.part_indices) * self.shape[-2]
+        return {
+            name: ((rows, *tensor.shape[1:]) if name in Matrix.ROW_FIELDS else tuple(tensor.shape), tensor.dtype)
+            for name, tensor in self.storage.matrix.tensors().items()
+        }
+
+    def fill(self, tensors: dict[str, Tensor]) -> None:
+        """The inverse of `portable_tensors`, in place, so that recorded steps stay valid."""
+        rows = self.shape[-2]
+        for place, index in enumerate(self.part_indices):
+            target = self.storage.parts[index].matrix
+            fields: dict = {
+                name: _pad_rows(tensor[place * rows : (place + 1) * rows]) if name in Matrix.ROW_FIELDS else tensor
+                for name, tensor in tensors.items()
+            }
+            self.storage.backend.pack_into(replace(target, **fields), target)
+
+    def _save_to_state_dict(self, destination: dict, prefix: str, keep_vars: bool) -> None:
+        destination.update({prefix + name: tensor for name, tensor in self.portable_tensors().items()})
+
+    def _load_from_state_dict(  # type: ignore[override]
+        self, state: dict, prefix: str, metadata: dict, strict: bool, missing: list, unexpected: list, errors: list
+    ) -> None:
+        expected = self.expected_tensors()
+        given = {key.removeprefix(prefix): tensor for key, tensor in state.items() if key.startswith(prefix)}
+        missing.extend(prefix + name for name in expected if name not in given)
+        unexpected.extend(prefix + name for name in given if name not in expected)
+        found = {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in given.items()}
+        if found == expected:
+            self.fill(given)
+        elif found:
+            errors.append(f"{prefix[:-1]} is {self.format.name} and needs {expected}, but was given {found}")
+
+
+def _pad_rows(tensor: Tensor) -> Tensor:
+    missing = -len(tensor) % formats.PAD
+    return torch.cat([tensor, tensor.new_zeros((missing, *tensor.shape[1:]))]) if missing else tensor
+
+
+class _Differentiable(torch.autograd.Function):
+    """Gradients reach the input, as through the dequantized weight. The weight itself is frozen."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: PackedWeight, expert: int) -> Tensor:
+        ctx.weight, ctx.expert = weight, expert
+        return weight.multiply(x, expert).clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+        return gradient @ ctx.weight.dequantize(ctx.expert).to(gradient), None, None
+
+
+def install(owner: nn.Module, name: str, source: Source, flipped: bool) -> None:
+    """Put a view of `source` in place of the parameter `name`."""
+    owner._parameters.pop(name, None)
+    vars(owner)[name] = WeightView(source, flipped)
+    if isinstance(source, PackedWeight):
+        owner.add_module(name + SUFFIX, source)
+
+
+def uninstall(owner: nn.Module, name: str, parameter: nn.Parameter) -> None:
+    owner._modules.pop(name + SUFFIX, None)
+    del vars(owner)[name]
+    owner._parameters[name] = parameter
+    for other in [key for key in owner._parameters if key != name]:  # the weight comes first, as it did
+        owner._parameters[other] = owner._parameters.pop(other)
+
+
+def views(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, WeightView]]:
+    """Each converted weight: its module's path, that module, its parameter's name, and the view."""
+    for path, module in model.named_modules():
+        for name, value in list(vars(module).items()):
+            if isinstance(value, WeightView):
+                yield path, module, name, value
+
+
+def packed(module: nn.Module) -> PackedWeight | None:
+    source = getattr(vars(module).get("weight"), "source", None)
+    return source if isinstance(source, PackedWeight) else None
+
+
+def packed_bytes(model: nn.Module) -> int:
+    storages = {module.storage for module in model.modules() if isinstance(module, PackedWeight)}
+    return sum(storage.matrix.nbytes for storage in storages)

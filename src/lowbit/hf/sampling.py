@@ -1,0 +1,63 @@
+"""Choose next tokens exactly as transformers does, random numbers included, with less work over the vocabulary."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from transformers import (
+    LogitsProcessorList,
+    MinLengthLogitsProcessor,
+    MinNewTokensLengthLogitsProcessor,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
+
+from lowbit.backends import Backend
+
+
+class Sampler:
+    def __init__(self, processors: LogitsProcessorList, do_sample: bool, backend: Backend, vocabulary: int) -> None:
+        self._do_sample, self._backend = do_sample, backend
+        self._bans: list[tuple[int, list[int]]] = []  # tokens that may not come while the sequence is shorter than this
+        rest = list(processors)
+        while rest and type(rest[0]) in (MinLengthLogitsProcessor, MinNewTokensLengthLogitsProcessor):
+            ban = rest.pop(0)
+            until = ban.min_length if hasattr(ban, "min_length") else ban.prompt_length_to_skip + ban.min_new_tokens
+            self._bans.append((until, [token for token in ban.eos_token_id.flatten().tolist() if token < vocabulary]))
+        self._processors = LogitsProcessorList(_fused(rest))
+
+    @property
+    def needs_history(self) -> bool:
+        return bool(self._processors)
+
+    def scores(self, logits: Tensor, length: int, history: Tensor) -> Tensor:
+        """May overwrite `logits`. `history` need only be up to date if `needs_history`."""
+        for token in {token for until, tokens in self._bans if length < until for token in tokens}:
+            logits.select(1, token).fill_(-torch.inf)
+        return self._processors(history, logits.to(history.device)) if self._processors else logits
+
+    def choose(self, scores: Tensor) -> Tensor:
+        if self._do_sample:
+            return torch.multinomial(scores.softmax(-1), 1)[:, 0]
+        is_plain = scores.device == self._backend.device and scores.dtype == torch.float32
+        return self._backend.argmax(scores) if is_plain else scores.argmax(-1)
+
+
+def _fused(processors: list) -> list:
+    for index, (first, second) in enumerate(zip(processors, processors[1:])):
+        if (type(first), type(second)) == (TopKLogitsWarper, TopPLogitsWarper) and first.filter_value == -torch.inf:
+            return [*processors[:index], _top_k_then_p(first, second), *processors[index + 2 :]]
+    return processors
+
+
+def _top_k_then_p(top_k: TopKLogitsWarper, top_p: TopPLogitsWarper) -> Callable[[Tensor, Tensor], Tensor]:
+    """Top-p sorts the whole vocabulary, though only k tokens are left in it."""
+
+    def process(history: Tensor, scores: Tensor) -> Tensor:
+        best, tokens = scores.topk(min(top_k.top_k + 1, scores.shape[-1]))
+        # Transformers keeps ties for the last place, so those, which are rare, go its own way.
+        if not scores.is_cpu or best.shape[-1] <= top_k.top_k or (best[:, -1] == best[:, -2]).any():
+            return top_p(history, top_k(history, scores))
+        return torch.full_like(scores, -torch.inf).scatter_(1, tokens[:, :-1], top_p(history, best[:, :-1]))
+
+    return process

@@ -1,0 +1,163 @@
+"""What a converted module finds in place of its weight.
+
+The stock modules keep their own `forward`. Their `weight` is a view that runs matmuls and lookups on the packed data,
+so subclasses of `nn.Linear`, `Conv1D`s, scaled embeddings and stacked experts all work without being known here.
+"""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils._pytree import tree_map_only
+
+
+class Source(Protocol):
+    """A weight of shape [rows, columns], or a stack of them, that is not held as a plain tensor."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def device(self) -> torch.device: ...
+
+    def multiply(self, x: Tensor, expert: int) -> Tensor:
+        """[tokens, columns] to [tokens, rows], in the type of `x`."""
+
+    def lookup(self, ids: Tensor) -> Tensor: ...
+
+    def read(self, expert: int | None) -> Tensor:
+        """The values, for an operation that has no kernel."""
+
+
+READ_ONLY = "A low-bit weight cannot be changed in place. Change the float model, or lowbit.dequantize(model), instead."
+METADATA = {"__get__", "__len__", "__hash__", "size", "dim", "numel", "nelement", "is_floating_point", "is_complex"}
+
+
+class WeightView(Tensor):
+    source: Source
+    flipped: bool  # its last two dimensions are [columns, rows]
+    expert: int | None
+
+    @staticmethod
+    def __new__(cls, source: Source, flipped: bool = False, expert: int | None = None) -> "WeightView":
+        *stack, rows, columns = source.shape if expert is None else source.shape[1:]
+        # Code that gets past `__torch_function__` reads NaN, rather than plausible numbers.
+        blank = torch.full((), torch.nan, device="cpu").expand(
+            *stack, *((columns, rows) if flipped else (rows, columns))
+        )
+        view = Tensor._make_subclass(cls, blank)
+        view.source, view.flipped, view.expert = source, flipped, expert
+        return view
+
+    def __reduce_ex__(self, protocol: object) -> tuple:
+        return WeightView, (self.source, self.flipped, self.expert)
+
+    __deepcopy__ = None  # type: ignore[assignment]  # so that copying goes through `__reduce_ex__`
+
+    dtype = property(lambda self: self.source.dtype)  # type: ignore[assignment]
+    device = property(lambda self: self.source.device)  # type: ignore[assignment]
+    is_cuda = property(lambda self: self.source.device.type == "cuda")  # type: ignore[assignment]
+    is_cpu = property(lambda self: self.source.device.type == "cpu")  # type: ignore[assignment]
+    mT = T = property(lambda self: WeightView(self.source, not self.flipped, self.expert))  # type: ignore[assignment]
+
+    @property
+    def data(self) -> Tensor:
+        return self
+
+    @data.setter
+    def data(self, _: Tensor) -> None:
+        raise RuntimeError(READ_ONLY)
+
+    def __repr__(self, *, tensor_contents: object = None) -> str:
+        return f"WeightView({tuple(self.shape)}, {self.source})"
+
+    def materialize(self) -> Tensor:
+        values = self.source.read(self.expert)
+        return values.mT if self.flipped else values
+
+    @classmethod
+    @torch.compiler.disable
+    def __torch_function__(cls, func: Callable, types: object, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        with torch._C.DisableTorchFunctionSubclass():
+            if name in METADATA:
+                return func(*args, **kwargs)
+            result = KERNELS[name](*args, **kwargs) if name in KERNELS else None
+            if result is not None:
+                return result
+            writes = name in ("__setitem__", "__set__") or (name.endswith("_") and not name.endswith("__"))
+            target = args[0] if args else kwargs.get("tensor")
+            if (writes and isinstance(target, WeightView)) or isinstance(kwargs.get("out"), WeightView):
+                raise RuntimeError(READ_ONLY)
+            args, kwargs = tree_map_only(WeightView, WeightView.materialize, (args, kwargs))
+            return func(*args, **kwargs)
+
+
+# Each of these gives None for a call that it does not cover.
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None, flipped: bool) -> Tensor | None:
+    if not isinstance(weight, WeightView) or isinstance(x, WeightView) or weight.flipped != flipped or weight.ndim != 2:
+        return None
+    rows, columns = weight.source.shape[-2:]
+    if x.shape[-1:] != (columns,) or not x.is_floating_point():
+        raise ValueError(f"This layer takes {columns} floats a token, but got {x.dtype} of shape {tuple(x.shape)}.")
+    y = weight.source.multiply(x.reshape(-1, columns), weight.expert or 0)
+    return (y if bias is None else y.add_(bias)).view(*x.shape[:-1], rows)
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+    return _product(input, weight, bias, flipped=False)
+
+
+def _matmul(input: Tensor, other: Tensor, **options: object) -> Tensor | None:
+    return None if options else _product(input, other, None, flipped=True)
+
+
+def _addmm(bias: Tensor, mat1: Tensor, mat2: Tensor, **options: object) -> Tensor | None:
+    return None if options else _product(mat1, mat2, bias, flipped=True)
+
+
+def _embedding(input: Tensor, weight: Tensor, *_: object, max_norm: float | None = None, **__: object) -> Tensor | None:
+    if not isinstance(weight, WeightView) or weight.flipped or max_norm is not None:
+        return None
+    check_ids(input, len(weight))
+    return weight.source.lookup(input.flatten()).view(*input.shape, weight.shape[1])
+
+
+def _index(weight: Tensor, index: object) -> Tensor | None:
+    is_number = type(index) is int or (isinstance(index, Tensor) and index.ndim == 0 and index.dtype == torch.int64)
+    if not isinstance(weight, WeightView) or weight.ndim != 3 or not is_number:
+        return None
+    return WeightView(weight.source, weight.flipped, range(len(weight))[index])  # type: ignore[call-overload]
+
+
+def _transpose(weight: Tensor, dim0: int = 0, dim1: int = 1) -> Tensor | None:
+    return weight.mT if {dim0 % weight.ndim, dim1 % weight.ndim} == {weight.ndim - 2, weight.ndim - 1} else None
+
+
+KERNELS: dict[str, Callable[..., Tensor | None]] = {
+    functional.linear.__name__: _linear,
+    "matmul": _matmul,
+    "__matmul__": _matmul,
+    "addmm": _addmm,
+    "embedding": _embedding,
+    "__getitem__": _index,
+    "t": _transpose,
+    "transpose": _transpose,
+    "detach": lambda weight: weight,
+}
+
+
+def check_ids(ids: Tensor, vocabulary: int) -> None:
+    if ids.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"Token ids must be int64 or int32, not {ids.dtype}.")
+    if ids.numel():
+        lowest, highest = torch.stack(ids.aminmax()).tolist()
+        if lowest < 0 or highest >= vocabulary:
+            raise IndexError(
+                f"Token id {lowest if lowest < 0 else highest} is outside the model's vocabulary of {vocabulary}. Use the "
+                "model's own tokenizer, or call model.resize_token_embeddings after adding tokens."
+            )
