@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -14,6 +14,11 @@ from lowbit.formats import Format, Matrix
 CHUNK = 1 << 22  # weights that the torch code holds as float32 at once
 
 Step = Callable[[Operations[Any]], Any]
+
+
+class Limits(NamedTuple):
+    bytes_per_second: float  # read from memory
+    operations_per_second: float  # int8 multiplies and adds
 
 
 class Program(Protocol):
@@ -42,6 +47,10 @@ class Backend(ABC):
 
     def warm_up(self, hidden: Program, logits: Program | None, head: Linear | None) -> None:
         """Get a decoder's programs ready, and its head for calls on its own."""
+
+    def measure_limits(self) -> Limits | None:
+        """What the hardware allows, if this backend can tell."""
+        return None
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Memory for weights."""

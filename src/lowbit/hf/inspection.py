@@ -3,6 +3,7 @@
 import copy
 from collections import Counter
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -100,3 +101,22 @@ def dequantize(model: nn.Module) -> nn.Module:
             if hasattr(getattr(module, "config", None), "dtype"):
                 module.config.dtype = torch.float32  # type: ignore[union-attr]
         return twin.float().requires_grad_()
+
+
+class TokenCost(NamedTuple):
+    """Of the converted weights alone, without attention."""
+
+    prefill_operations: float
+    decode_bytes: float
+
+
+def token_cost(model: nn.Module) -> TokenCost:
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
+    operations = size = 0.0
+    for _, owner, _, view in views(model):
+        if isinstance(view.source, PackedWeight) and not isinstance(owner, nn.Embedding):
+            weight = view.source
+            used = getattr(owner.config, "num_experts_per_tok", len(view)) if view.ndim == 3 else 1
+            size += used * weight.storage.parts[weight.part_indices[0]].matrix.nbytes
+            operations += 0 if owner is head else 2 * used * weight.shape[-2] * weight.shape[-1]
+    return TokenCost(operations, size)

@@ -6,8 +6,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from lowbit.backends.base import Backend, Program, Step
-from lowbit.backends.cpu import calls
+from lowbit.backends.base import Backend, Limits, Program, Step
+from lowbit.backends.cpu import calls, limits
 from lowbit.backends.cpu.blocks import Record
 from lowbit.backends.cpu.calls import Rows
 from lowbit.backends.cpu.isa import Isa
@@ -96,6 +96,9 @@ class CpuBackend(Backend):
 
     def record(self, step: Step, cache: CacheShape) -> Program:
         return CpuProgram(self.isa, step, self.max_tokens)
+
+    def measure_limits(self) -> Limits:
+        return limits.measure(self.isa)
 
     def argmax(self, scores: Tensor) -> Tensor:
         return torch.from_numpy(scores.numpy().argmax(-1))  # torch's own is not vectorised

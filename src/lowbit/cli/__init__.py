@@ -1,0 +1,80 @@
+"""The `lowbit` command. Its heavy imports wait until a subcommand runs, so that help is instant."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable, Sequence
+from importlib import import_module
+
+from lowbit import __version__
+
+# What a user can cause and put right; anything else is a fault of ours, and keeps its traceback.
+USER_ERRORS = (ValueError, IndexError, OSError, MemoryError, ImportError)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    module, function = arguments.run.split(":")
+    try:
+        return getattr(import_module(f"lowbit.cli.{module}"), function)(arguments) or 0
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # as with `| head`; Python would complain again when it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except USER_ERRORS as error:
+        print(f"lowbit: {error}", file=sys.stderr)
+        return 1
+
+
+def _number(kind: type, lowest: float, highest: float = float("inf")) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        if not lowest <= kind(text) <= highest:
+            raise argparse.ArgumentTypeError(f"must be at least {lowest}" + f" and at most {highest}" * (highest < 1e99))
+        return kind(text)
+
+    parse.__name__ = kind.__name__  # argparse names it in its error
+    return parse
+
+
+def _parser() -> argparse.ArgumentParser:
+    count = _number(int, 1)
+    model = argparse.ArgumentParser(add_help=False)
+    model.add_argument("model", metavar="MODEL", help="a name on huggingface.co, or a folder")
+    model.add_argument("--low-bit", metavar="FORMAT", help="the weights' format (default: sym_int4)")
+    model.add_argument("--device", default="cpu", help="cpu, cuda, cuda:1, xpu or mps (default: cpu)")
+    model.add_argument("--threads", type=count, help="CPU threads (default: torch's, one per core)")
+    model.add_argument("--trust-remote-code", action="store_true", help="run the checkpoint's own Python code")
+
+    text = argparse.ArgumentParser(add_help=False)
+    text.add_argument("--max-new-tokens", type=count, default=512, metavar="N", help="(default: 512)")
+    text.add_argument("--system", metavar="TEXT", help="a system message")
+    text.add_argument("--temperature", type=_number(float, 0), help="0 is greedy (default: the model's own setting)")
+    text.add_argument("--top-p", type=_number(float, 0, 1), help="sample from the likeliest tokens up to this total")
+    text.add_argument("--seed", type=int, help="make sampling repeatable")
+
+    parser = argparse.ArgumentParser(prog="lowbit", description="Run Hugging Face models in low-bit weights.")
+    parser.add_argument("--version", action="version", version=f"lowbit {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, run: str, summary: str, *parents: argparse.ArgumentParser) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=summary, description=summary, parents=parents)
+        added.set_defaults(run=run)
+        return added
+
+    generate = command("generate", "text:generate", "answer one prompt", model, text)
+    generate.add_argument("prompt", metavar="PROMPT", help="the text, or - to read it from standard input")
+    generate.add_argument("--raw", action="store_true", help="continue the text, without the chat template")
+    command("chat", "text:chat", "talk with a model; /clear starts again and /exit leaves", model, text)
+
+    bench = command("bench", "bench:bench", "measure speed, load time and memory", model)
+    bench.add_argument("--prompt-tokens", type=count, default=512, metavar="N", help="(default: 512)")
+    bench.add_argument("--new-tokens", type=count, default=64, metavar="N", help="(default: 64)")
+    bench.add_argument("--batch-size", type=count, default=1, metavar="N", help="(default: 1)")
+    bench.add_argument("--rounds", type=count, default=5, metavar="N", help="(default: 5)")
+    bench.add_argument("--random-weights", action="store_true", help="use only MODEL's config, or a config.json")
+    bench.add_argument("--json", action="store_true", help="print JSON in place of the table")
+
+    command("doctor", "doctor:doctor", "check that this machine can run the kernels")
+    return parser
