@@ -67,8 +67,15 @@ def llama_cpp(name, folder, threads):
 
     path = folder / f"{Path(name).name}.Q4_0.gguf"
     if not path.exists():
-        source = name if Path(name).is_dir() else snapshot_download(name, allow_patterns=["*.json", "*.txt", "model*.safetensors"])
-        converter, wide = next(folder.glob("llama_cpp_python-*/vendor/llama.cpp/convert_hf_to_gguf.py")), folder / "f16.gguf"
+        source = (
+            name
+            if Path(name).is_dir()
+            else snapshot_download(name, allow_patterns=["*.json", "*.txt", "model*.safetensors"])
+        )
+        converter, wide = (
+            next(folder.glob("llama_cpp_python-*/vendor/llama.cpp/convert_hf_to_gguf.py")),
+            folder / "f16.gguf",
+        )
         subprocess.run([sys.executable, converter, source, "--outtype", "f16", "--outfile", wide], check=True)
         settings = llama_cpp.llama_model_quantize_default_params()
         settings.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_0
@@ -106,7 +113,13 @@ def openvino(name, folder, threads):
 
         config = AutoConfig.from_pretrained(name)
         group = 64 if config.hidden_size % 128 else 128
-        export = [Path(sys.executable).with_name("optimum-cli"), "export", "openvino", "--task", "text-generation-with-past"]
+        export = [
+            Path(sys.executable).with_name("optimum-cli"),
+            "export",
+            "openvino",
+            "--task",
+            "text-generation-with-past",
+        ]
         weights = ["--weight-format", "int4", "--sym", "--ratio", "1", "--group-size", str(group)]
         subprocess.run([*export, "--model", name, *weights, path], check=True)
     pipeline = openvino_genai.LLMPipeline(path, "CPU", INFERENCE_NUM_THREADS=threads)

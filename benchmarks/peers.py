@@ -32,7 +32,9 @@ def install_peers(folder):
         subprocess.run([sys.executable, "-m", "venv", folder / "env"], check=True)
 
         def pip(*arguments):
-            subprocess.run([python, "-m", "pip", *arguments], check=True, env={"CMAKE_ARGS": "-DGGML_NATIVE=ON"} | ENVIRONMENT)
+            subprocess.run(
+                [python, "-m", "pip", *arguments], check=True, env={"CMAKE_ARGS": "-DGGML_NATIVE=ON"} | ENVIRONMENT
+            )
 
         pip("install", f"torch=={version('torch').split('+')[0]}", *PACKAGES)
         pip("install", "--no-deps", "optimum-intel==2.4.0")  # its torchvision is not needed for text models
@@ -49,7 +51,10 @@ def install_peers(folder):
 class Worker:
     def __init__(self, stack, command, log):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": stack.enter_context(log.open("w"))}
-        self.process, self.log = stack.enter_context(subprocess.Popen(command, text=True, env=ENVIRONMENT, **pipes)), log
+        self.process, self.log = (
+            stack.enter_context(subprocess.Popen(command, text=True, env=ENVIRONMENT, **pipes)),
+            log,
+        )
         self.version = self.reply()
 
     def reply(self):
@@ -60,7 +65,9 @@ class Worker:
 
     def time(self, prompt_length, count):
         time.sleep(0.3)  # the last runtime's threads stop spinning
-        print(json.dumps([random.choices(range(100, 5000), k=prompt_length), count]), file=self.process.stdin, flush=True)
+        print(
+            json.dumps([random.choices(range(100, 5000), k=prompt_length), count]), file=self.process.stdin, flush=True
+        )
         return self.reply()
 
 
@@ -77,7 +84,9 @@ def measure(workers, long, rounds):
                 for work, tokens, seconds in zip(works, (length, count), worker.time(length, count)):
                     if work:
                         rates.setdefault(work, {}).setdefault(runtime, []).append(tokens / seconds)
-    return {work: {runtime: statistics.median(values) for runtime, values in row.items()} for work, row in rates.items()}
+    return {
+        work: {runtime: statistics.median(values) for runtime, values in row.items()} for work, row in rates.items()
+    }
 
 
 def main():
@@ -101,11 +110,15 @@ def main():
         for runtime in ("lowbit", *arguments.peers):
             python = peers_python if runtime in ("llama.cpp", "OpenVINO") else sys.executable
             command = [python, HERE / "peer_worker.py", runtime, arguments.model, folder, str(threads)]
-            workers[runtime] = Worker(stack, command + [arguments.low_bit] * (runtime == "lowbit"), folder / f"{runtime}.log")
+            workers[runtime] = Worker(
+                stack, command + [arguments.low_bit] * (runtime == "lowbit"), folder / f"{runtime}.log"
+            )
             print(f"{runtime}: {workers[runtime].version}", flush=True)
         rates = measure(workers, arguments.long, arguments.rounds)
 
-    print(f"\n| Tokens/s, {threads} threads | {' | '.join(workers)} | lowbit / best peer |\n|{'---|' * (len(workers) + 2)}")
+    print(
+        f"\n| Tokens/s, {threads} threads | {' | '.join(workers)} | lowbit / best peer |\n|{'---|' * (len(workers) + 2)}"
+    )
     for work, row in rates.items():
         ratio = row["lowbit"] / max(row[peer] for peer in arguments.peers)
         print(f"| {work} | {' | '.join(f'{rate:,.1f}' for rate in row.values())} | {ratio:.2f} |")

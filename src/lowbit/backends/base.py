@@ -25,7 +25,7 @@ class Program(Protocol):
     """A recorded step."""
 
     def __call__(self, batch: Batch, inputs: Tensor) -> Tensor:
-        """One padded float32 row per kept token, valid until the next call. Nothing is checked here."""
+        """One float32 row per kept token, valid until the next call. Nothing is checked here."""
 
 
 class Backend(ABC):
@@ -43,7 +43,8 @@ class Backend(ABC):
         """[tokens, columns] of any float type to [tokens, linear.width]."""
 
     @abstractmethod
-    def record(self, step: Step, cache: CacheShape) -> Program: ...
+    def record(self, step: Step, width: int, cache: CacheShape) -> Program:
+        """`width` is that of the step's result, without padding."""
 
     def warm_up(self, hidden: Program, logits: Program | None, head: Linear | None) -> None:
         """Get a decoder's programs ready, and its head for calls on its own."""
@@ -99,8 +100,11 @@ class Backend(ABC):
         """A function that waits for these tokens, and for no work that is queued after this call."""
         return tokens.tolist
 
-    def argmax(self, scores: Tensor) -> Tensor:
-        return scores.argmax(-1)
+    def argmax(self, logits: Tensor, banned: list[int]) -> Tensor:
+        """Each row's best token that is not banned. May overwrite `logits`."""
+        for token in banned:
+            logits.select(1, token).fill_(-torch.inf)
+        return logits.argmax(-1)
 
     def new_block(self, cache: CacheShape) -> Tensor:
         """Room for `BLOCK_SIZE` tokens in every layer. The layer is the first dimension."""

@@ -40,8 +40,8 @@ class ReferenceBackend(Backend):
         activated = ACTIVATIONS[linear.activation](y[:, : linear.width])
         return activated * y[:, linear.width :] if linear.gated else activated
 
-    def record(self, step: Step, cache: CacheShape) -> Program:
-        return lambda batch, inputs: step(ReferenceOperations(self, batch, inputs))
+    def record(self, step: Step, width: int, cache: CacheShape) -> Program:
+        return lambda batch, inputs: step(ReferenceOperations(self, batch, inputs.to(self.device)))[:, :width]
 
 
 class ReferenceOperations:

@@ -38,7 +38,9 @@ class Result:
     decode_share_of_memory_rate: float | None
 
     def __str__(self) -> str:
-        prefill, decode = (f"{rate:,.1f} tokens/s" for rate in (self.prefill_tokens_per_second, self.decode_tokens_per_second))
+        prefill, decode = (
+            f"{rate:,.1f} tokens/s" for rate in (self.prefill_tokens_per_second, self.decode_tokens_per_second)
+        )
         if self.memory_bytes_per_second and self.integer_operations_per_second:
             prefill += f", {self.prefill_share_of_integer_peak:.0%} of the integer peak of {self.integer_operations_per_second / 1e9:,.0f} GOP/s"
             decode += f", {self.decode_share_of_memory_rate:.0%} of the memory rate of {self.memory_bytes_per_second / 1e9:,.1f} GB/s"
@@ -54,7 +56,9 @@ class Result:
         return "\n".join(f"{name:<18} {text}" for name, text in rows.items() if text)
 
 
-def run(load: Callable[[], Any], prompt_tokens: int = 512, new_tokens: int = 64, batch_size: int = 1, rounds: int = 5) -> Result:
+def run(
+    load: Callable[[], Any], prompt_tokens: int = 512, new_tokens: int = 64, batch_size: int = 1, rounds: int = 5
+) -> Result:
     """Time `load`, then take medians over fresh random prompts. Decoding follows a very short prompt."""
     start = time.perf_counter()
     model = load()
@@ -85,8 +89,12 @@ def run(load: Callable[[], Any], prompt_tokens: int = 512, new_tokens: int = 64,
         decode_tokens_per_second=decode,
         memory_bytes_per_second=limits.bytes_per_second if limits else None,
         integer_operations_per_second=limits.operations_per_second if limits else None,
-        prefill_share_of_integer_peak=prefill * cost.prefill_operations / limits.operations_per_second if limits else None,
-        decode_share_of_memory_rate=decode / batch_size * cost.decode_bytes / limits.bytes_per_second if limits else None,
+        prefill_share_of_integer_peak=prefill * cost.prefill_operations / limits.operations_per_second
+        if limits
+        else None,
+        decode_share_of_memory_rate=decode / batch_size * cost.decode_bytes / limits.bytes_per_second
+        if limits
+        else None,
     )
 
 

@@ -60,4 +60,6 @@ def random_prompts(model: Any, rows: int, length: int) -> torch.Tensor:
 def generate_exactly(model: Any, ids: torch.Tensor, count: int, **options: Any) -> None:
     """Greedy, with no early end."""
     mask = torch.ones_like(ids)
-    model.generate(ids, attention_mask=mask, max_new_tokens=count, min_new_tokens=count, do_sample=False, num_beams=1, **options)
+    model.generate(
+        ids, attention_mask=mask, max_new_tokens=count, min_new_tokens=count, do_sample=False, num_beams=1, **options
+    )

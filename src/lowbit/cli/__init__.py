@@ -31,7 +31,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _number(kind: type, lowest: float, highest: float = float("inf")) -> Callable[[str], float]:
     def parse(text: str) -> float:
         if not lowest <= kind(text) <= highest:
-            raise argparse.ArgumentTypeError(f"must be at least {lowest}" + f" and at most {highest}" * (highest < 1e99))
+            raise argparse.ArgumentTypeError(
+                f"must be at least {lowest}" + f" and at most {highest}" * (highest < 1e99)
+            )
         return kind(text)
 
     parse.__name__ = kind.__name__  # argparse names it in its error

@@ -50,7 +50,9 @@ def _threads() -> str:
 
 def _cache() -> str:
     folder = cache_folder()
-    return str(folder) if os.access(folder, os.W_OK) else f"cannot write {folder}, so each load compiles; set LOWBIT_CACHE"
+    return (
+        str(folder) if os.access(folder, os.W_OK) else f"cannot write {folder}, so each load compiles; set LOWBIT_CACHE"
+    )
 
 
 def _kernels(device: torch.device) -> str:

@@ -10,6 +10,7 @@ from transformers import AutoTokenizer, DynamicCache, TextStreamer
 
 from lowbit.bench import Stopwatch
 from lowbit.cli.loading import load_model, set_up
+from lowbit.hf.forward import CACHE_NAME
 from lowbit.hf.inspection import report
 from lowbit.hf.limits import check_prompt, context_length
 
@@ -21,7 +22,9 @@ class Writer:
         self.tokenizer = AutoTokenizer.from_pretrained(arguments.model, trust_remote_code=arguments.trust_remote_code)
         self.system = [{"role": "system", "content": arguments.system}] if arguments.system else []
         self._limit = arguments.max_new_tokens
-        self._options = {name: value for name in ("temperature", "top_p") if (value := getattr(arguments, name)) is not None}
+        self._options = {
+            name: value for name in ("temperature", "top_p") if (value := getattr(arguments, name)) is not None
+        }
         if self._options:
             self._options = {"do_sample": False} if arguments.temperature == 0 else {**self._options, "do_sample": True}
         if arguments.seed is not None:
@@ -30,7 +33,9 @@ class Writer:
         self._cache, self._cached = DynamicCache(), []  # type: ignore[var-annotated]
 
     def encode(self, messages: list[dict[str, str]]) -> list[int]:
-        return self.tokenizer.apply_chat_template([*self.system, *messages], add_generation_prompt=True, return_dict=False)
+        return self.tokenizer.apply_chat_template(
+            [*self.system, *messages], add_generation_prompt=True, return_dict=False
+        )
 
     def write(self, ids: list[int]) -> str:
         """Stream a continuation of `ids`, and then a line of speeds."""
@@ -44,14 +49,22 @@ class Writer:
         prompt = torch.tensor([ids], device=self.model.device)
         decoding = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
         watch = Stopwatch(TextStreamer(self.tokenizer, skip_prompt=True, **decoding))
-        cache = {"past_key_values": self._cache} if self._keeps_cache else {}
+        cache = {CACHE_NAME: self._cache} if self._keeps_cache else {}
         (whole,) = self.model.generate(
-            prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=limit, streamer=watch, **cache, **self._options
+            prompt,
+            attention_mask=torch.ones_like(prompt),
+            max_new_tokens=limit,
+            streamer=watch,
+            **cache,
+            **self._options,
         ).tolist()
         self._cached = whole[:-1] if self._keeps_cache else []
         fresh, decode = len(ids) - reused, f" at {watch.decode_rate:,.1f}/s" if watch.decode_rate else ""
         ending = ", stopped at the limit" if watch.new_tokens == limit else ""
-        print(f"[{fresh} prompt tokens at {fresh / watch.first_token_seconds:,.0f}/s, {watch.new_tokens} new{decode}{ending}]", file=sys.stderr)
+        print(
+            f"[{fresh} prompt tokens at {fresh / watch.first_token_seconds:,.0f}/s, {watch.new_tokens} new{decode}{ending}]",
+            file=sys.stderr,
+        )
         return self.tokenizer.decode(whole[len(ids) :], **decoding)
 
 

@@ -31,8 +31,10 @@ class Engine:
         self.decoder, self.backend = decoder, backend
         self.pool = BlockPool(backend, decoder.cache_shape)
         self._lock = threading.Lock()
-        self._hidden = backend.record(decoder.hidden_step, decoder.cache_shape)
-        self._logits = backend.record(decoder.logits_step, decoder.cache_shape) if decoder.head else None
+        self._hidden = backend.record(decoder.hidden_step, decoder.width, decoder.cache_shape)
+        self._logits = decoder.head and backend.record(
+            decoder.logits_step, decoder.head.matrix.parts[0], decoder.cache_shape
+        )
 
     @property
     def has_head(self) -> bool:
@@ -44,15 +46,12 @@ class Engine:
 
     def hidden_states(self, spans: list[Span], embeddings: Tensor, last_only: bool = False) -> Tensor:
         """Float32 final states for the spans' flat embeddings: of every token, or of each span's last."""
-        return self._run(self._hidden, spans, embeddings, last_only, lambda rows: rows[:, : self.decoder.width].clone())
+        return self._run(self._hidden, spans, embeddings, last_only, Tensor.clone)
 
     def logits(self, spans: list[Span], ids: Tensor, take: Callable[[Tensor], Tensor] = Tensor.clone) -> Tensor:
         """`take` of the float32 logits after each span, which it may overwrite but must not keep."""
-        assert self._logits and self.decoder.head
-        (vocabulary,) = self.decoder.head.matrix.parts
-        return self._run(
-            self._logits, spans, ids.to(self.backend.device), True, lambda rows: take(rows[:, :vocabulary])
-        )
+        assert self._logits
+        return self._run(self._logits, spans, ids, True, take)
 
     def _run(
         self, program: Program, spans: list[Span], inputs: Tensor, last_only: bool, take: Callable[[Tensor], Tensor]

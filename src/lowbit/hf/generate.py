@@ -90,10 +90,11 @@ def generate(
         nonlocal all_scores, all_logits
         if all_logits is not None:
             all_logits += (logits.to(input_ids.device, copy=True),)
-        scores = sampler.scores(logits, length, history)
-        if all_scores is not None:
-            all_scores += (scores.to(input_ids.device),)
-        tokens = sampler.choose(scores)
+        if all_scores is None:
+            tokens = sampler.pick(logits, length, history)
+        else:
+            all_scores += (sampler.scores(logits, length, history).to(input_ids.device),)
+            tokens = sampler.choose(all_scores[-1])
         if stopper.pads and any(stopper.finished):
             tokens = tokens.masked_fill(tokens.new_tensor(stopper.finished, dtype=torch.bool), pad)
         return tokens

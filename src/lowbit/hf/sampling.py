@@ -32,15 +32,31 @@ class Sampler:
 
     def scores(self, logits: Tensor, length: int, history: Tensor) -> Tensor:
         """May overwrite `logits`. `history` need only be up to date if `needs_history`."""
-        for token in {token for until, tokens in self._bans if length < until for token in tokens}:
+        for token in self._banned(length):
             logits.select(1, token).fill_(-torch.inf)
         return self._processors(history, logits.to(history.device)) if self._processors else logits
 
     def choose(self, scores: Tensor) -> Tensor:
-        if self._do_sample:
-            return torch.multinomial(scores.softmax(-1), 1)[:, 0]
-        is_plain = scores.device == self._backend.device and scores.dtype == torch.float32
-        return self._backend.argmax(scores) if is_plain else scores.argmax(-1)
+        return _draw(scores.softmax(-1)) if self._do_sample else scores.argmax(-1)
+
+    def pick(self, logits: Tensor, length: int, history: Tensor) -> Tensor:
+        """`choose` of `scores`."""
+        if self._do_sample or self._processors:
+            return self.choose(self.scores(logits, length, history))
+        return self._backend.argmax(logits, self._banned(length))
+
+    def _banned(self, length: int) -> list[int]:
+        return [token for until, tokens in self._bans if length < until for token in tokens]
+
+
+def _draw(probabilities: Tensor) -> Tensor:
+    """`torch.multinomial`, which divides by exponential noise and takes the largest."""
+    if probabilities.is_cpu:  # torch makes that noise from these same numbers, but one logarithm at a time
+        noise = torch.rand(probabilities.shape, dtype=torch.float64, device="cpu").float().neg_().log1p_()
+        ratios = probabilities.div(noise.clamp_max_(-1e-30)).detach().numpy()
+        if ratios.min(-1).max() < 0:  # or else there is a NaN, for torch to report
+            return torch.from_numpy(ratios.argmin(-1))
+    return torch.multinomial(probabilities, 1)[:, 0]
 
 
 def _fused(processors: list) -> list:

@@ -94,14 +94,17 @@ class CpuBackend(Backend):
         Plan([calls.lookup(self.isa, table, ids.long().contiguous(), Rows(out, ctypes.addressof(count)))]).run()
         return out[:, : table.columns]
 
-    def record(self, step: Step, cache: CacheShape) -> Program:
-        return CpuProgram(self.isa, step, self.max_tokens)
+    def record(self, step: Step, width: int, cache: CacheShape) -> Program:
+        return CpuProgram(self.isa, step, width, self.max_tokens)
 
     def measure_limits(self) -> Limits:
         return limits.measure(self.isa)
 
-    def argmax(self, scores: Tensor) -> Tensor:
-        return torch.from_numpy(scores.numpy().argmax(-1))  # torch's own is not vectorised
+    def argmax(self, logits: Tensor, banned: list[int]) -> Tensor:
+        values = logits.numpy()  # torch's argmax is not vectorised
+        for token in banned:
+            values[:, token] = -torch.inf
+        return torch.from_numpy(values.argmax(-1))
 
     def new_block(self, cache: CacheShape) -> Tensor:
         return self._blocks.zeros((cache.layers, cache.kv_heads, Record(cache.head_dim).size), torch.int32)

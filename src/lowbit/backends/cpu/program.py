@@ -1,8 +1,10 @@
 """Record a step as a list of kernel calls over fixed buffers, and replay it."""
 
 import math
+import struct
 import weakref
 from collections import defaultdict
+from functools import cache
 from itertools import pairwise
 
 import numpy as np
@@ -17,6 +19,7 @@ from lowbit.backends.cpu.jit.kernel import Call
 from lowbit.backends.cpu.jit.language import CACHE_LINE, LANES
 from lowbit.backends.cpu.kernels import attention as attention_kernels
 from lowbit.backends.cpu.kernels import heads as head_kernels
+from lowbit.backends.cpu.kernels import softmax
 from lowbit.backends.cpu.kernels.inputs import copy_rows
 from lowbit.backends.cpu.memory import Arena
 from lowbit.backends.cpu.team import Plan
@@ -31,18 +34,20 @@ SPREAD_TOKENS = 16  # up to this many tokens, the splits of a long context go to
 
 
 class CpuProgram:
-    def __init__(self, isa: Isa, step: Step, max_tokens: int) -> None:
+    def __init__(self, isa: Isa, step: Step, width: int, max_tokens: int) -> None:
         self._fields = np.zeros((len(FIELDS), max_tokens + 1), np.int64)
+        self._rows = [row.data for row in self._fields]
         recorder = Recorder(isa, self._fields, max_tokens)
-        self._result: Tensor = step(recorder).data
+        result = step(recorder).data[:, :width]
+        self._results = cache(lambda rows: result[:rows])
         self._plan, self._embeddings = Plan(recorder.calls), recorder.given_embeddings
         self._run_tokens, self._state_floats = recorder.run_tokens, recorder.state_floats
-        self._partials = torch.empty(0, device="cpu")
+        self._partials = np.empty(0, np.float32)
 
     def __call__(self, batch: Batch, inputs: Tensor) -> Tensor:
         fields, tokens, kept = self._fields, len(batch.positions), len(batch.kept)
         if self._embeddings is None:
-            fields[IDS, :tokens] = inputs.numpy()
+            struct.pack_into(f"{tokens}q", self._rows[IDS], 0, *inputs.tolist())
         else:
             self._embeddings[:tokens].copy_(inputs)
         tables, runs = [], []
@@ -50,14 +55,17 @@ class CpuProgram:
             tables += [table.address] * (stop - start)
             runs += range(start, stop, self._run_tokens)
         splits = -(-max(batch.visible) // attention_kernels.SPLIT) if tokens <= SPREAD_TOKENS else 1
-        if splits > 1 and self._partials.numel() < tokens * splits * self._state_floats:
-            self._partials = torch.empty(2 * tokens * splits * self._state_floats, dtype=torch.float32, device="cpu")
-        fields[POSITIONS : TABLES + 1, :tokens] = batch.positions, batch.slots, batch.visible, tables
-        fields[KEPT, :kept] = batch.kept
-        fields[RUN_STARTS, : len(runs) + 1] = *runs, tokens
-        fields[SCALARS, :5] = tokens, kept, len(runs), splits, self._partials.data_ptr()
+        if splits > 1 and len(self._partials) < tokens * splits * self._state_floats:
+            self._partials = np.empty(2 * tokens * splits * self._state_floats, np.float32)
+            fields[SCALARS, PARTIALS] = self._partials.ctypes.data
+        scalars = (tokens, kept, len(runs), splits)
+        # Between steps the caches are cold, and then `struct` costs a fraction of numpy's assignments.
+        for field, values in enumerate(
+            (batch.positions, batch.slots, batch.visible, tables, batch.kept, [*runs, tokens], scalars), POSITIONS
+        ):
+            struct.pack_into(f"{len(values)}q", self._rows[field], 0, *values)
         self._plan.run()
-        return self._result[:kept]
+        return self._results(kept)
 
 
 class Recorder:
@@ -161,8 +169,8 @@ class Recorder:
 
     def attention(self, qkv: Rows, attention: Attention, layer: int) -> Rows:
         heads = head_kernels.Heads(attention.head_dim, attention.heads // attention.kv_heads)
-        self.run_tokens = min(self.run_tokens, attention_kernels.tokens_per_task(heads))
-        self.state_floats = max(self.state_floats, attention.heads * attention_kernels.state_size(heads))
+        self.run_tokens = min(self.run_tokens, softmax.tokens_per_task(heads))
+        self.state_floats = max(self.state_floats, attention.heads * softmax.state_size(heads))
         width, rotary = attention.heads * attention.head_dim, attention.rotary
         out = Rows(
             self._temporary(width, (self._max_tokens, padded(width) + LANES), torch.float32)[:, :-LANES], qkv.count

@@ -1,6 +1,7 @@
 """Run a list of kernel calls as one native call, in one parallel region."""
 
 import ctypes
+import struct
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,10 +14,12 @@ from llvmlite import ir
 from lowbit.backends.cpu.jit.compiler import compile_function
 from lowbit.backends.cpu.jit.kernel import COUNTER_STRIDE, Call
 from lowbit.backends.cpu.jit.language import CACHE_LINE, Pointer, call_address, constant, i8, i64, loop, ptr
+from lowbit.backends.cpu.memory import Arena
 
 CALL_WORDS = 16
 # The words of a plan's header. Its calls follow, `CALL_WORDS` each.
 TICKET, CALLS, THREADS, COUNTERS, SCRATCH, SCRATCH_STRIDE = range(6)
+HEADER = struct.Struct("6q")
 
 # Two teams at once would only take each other's cores, and scratch memory is shared.
 _lock = threading.Lock()
@@ -68,7 +71,7 @@ class Plan:
         self._words = np.zeros((len(calls) + 1, CALL_WORDS), np.int64)
         for row, call in zip(self._words[1:], calls):
             row[: len(call.words)] = call.words
-        self._header, self._address = self._words[0], self._words.ctypes.data
+        self._header, self._address = self._words[0].data, self._words.ctypes.data
         self._counters, self._counters_address, self._threads = np.empty(0, np.uint8), 0, 0
 
     def run(self) -> None:
@@ -80,9 +83,11 @@ class Plan:
                 self._counters_address = -(-self._counters.ctypes.data // CACHE_LINE) * CACHE_LINE
                 self._threads = threads
             if _scratch.numel() < threads * self._scratch_stride:
-                _scratch = torch.empty(threads * self._scratch_stride, dtype=torch.uint8, device="cpu")
+                _scratch = Arena().zeros((threads * self._scratch_stride,), torch.uint8)
             self._counters.fill(0)
-            self._header[:6] = (
+            HEADER.pack_into(
+                self._header,
+                0,
                 0,
                 len(self._calls),
                 threads,

@@ -1,7 +1,22 @@
 """AVX2: Intel from Haswell, AMD from Zen."""
 
+from collections.abc import Sequence
+
 from lowbit.backends.cpu.isa.generic import Isa, Tile
-from lowbit.backends.cpu.jit.language import Value, call, concatenate, constant, f16, f32, i8, i16, i32, vector, void
+from lowbit.backends.cpu.jit.language import (
+    Value,
+    call,
+    concatenate,
+    constant,
+    f16,
+    f32,
+    fence,
+    i8,
+    i16,
+    i32,
+    vector,
+    void,
+)
 
 
 def by_halves(name: str, result: object, *arguments: Value) -> Value:
@@ -35,6 +50,9 @@ class Avx2(Isa):
 
     def from_float16(self, bits: Value) -> Value:
         return bits.view(f16).to(f32)
+
+    def pin(self, sums: Sequence[Value]) -> None:
+        fence("x", [half for vector in sums for half in vector.split(8)])
 
     def pause(self) -> None:
         call("llvm.x86.sse2.pause", void)

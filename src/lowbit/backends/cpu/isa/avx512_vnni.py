@@ -1,8 +1,10 @@
 """AVX-512 with VNNI: Intel from Cascade Lake, AMD from Zen 4."""
 
+from collections.abc import Sequence
+
 from lowbit.backends.cpu.isa.avx2 import Avx2
 from lowbit.backends.cpu.isa.generic import Tile
-from lowbit.backends.cpu.jit.language import Value, call, i32
+from lowbit.backends.cpu.jit.language import Value, call, fence, i32
 
 
 class Avx512Vnni(Avx2):
@@ -15,6 +17,9 @@ class Avx512Vnni(Avx2):
     @property
     def target_features(self) -> str:
         return super().target_features + ",+fast-dpwssd"  # or LLVM splits vpdpwssd into a multiply and an add
+
+    def pin(self, sums: Sequence[Value]) -> None:
+        fence("v", sums)
 
     def dot_pairs(self, sums: Value, a: Value, b: Value) -> Value:
         return call("llvm.x86.avx512.vpdpwssd.512", sums.type, sums, a.view(i32), b.view(i32))

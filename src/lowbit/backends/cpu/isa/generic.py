@@ -1,5 +1,6 @@
 """Portable vector code for any CPU, and the base of every other instruction set."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from lowbit.backends.cpu.jit.language import LANES, Value, f32, i16, i32, select
@@ -47,6 +48,9 @@ class Isa:
         size = (word & 0x7FFF) << 13
         finite = (size.view(f32) * 2.0**112).view(i32)
         return (select(size >= 0x0F800000, size | 0x7F800000, finite) | word & -(1 << 31)).view(f32)
+
+    def pin(self, sums: Sequence[Value]) -> None:
+        """Have a tile's sums up to date here. Left alone, LLVM hoists an unrolled loop's loads and then spills."""
 
     def pause(self) -> None:
         """Rest for a moment in a spin loop."""

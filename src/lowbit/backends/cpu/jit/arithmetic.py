@@ -64,11 +64,11 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return total
 
 
-def exp2(x: Value) -> Value:
-    """For x of at most 127. Below -125 it stays at 2**-125."""
-    x = maximum(x, -125)
-    shifted = x + ROUNDER
-    return (polynomial(x - (shifted - ROUNDER), EXP2).view(i32) + (shifted.view(i32) << 23)).view(f32)
+def exp2(x: Value, coefficients: Sequence[float] = EXP2) -> Value:
+    """For x of at most 127. Exactly zero below -126.5."""
+    x = maximum(x, -127)
+    biased = x + (ROUNDER + 127)
+    return polynomial(x - (biased - (ROUNDER + 127)), coefficients) * (biased.view(i32) << 23).view(f32)
 
 
 def across(combine: Callable[[Value, Value], Value], x: Value) -> Value:
@@ -78,6 +78,16 @@ def across(combine: Callable[[Value, Value], Value], x: Value) -> Value:
     for distance in (8, 4, 2, 1):
         x = combine(x, x.shuffle([lane ^ distance for lane in range(LANES)]))
     return x
+
+
+def across_each(combine: Callable[[Value, Value], Value], vectors: Sequence[Value]) -> Value:
+    """Lane i of the result combines all lanes of the i-th of 16 vectors."""
+    while len(vectors) > 1:
+        vectors = [
+            combine(*(a.shuffle(range(start, 2 * LANES, 2), b) for start in (0, 1)))
+            for a, b in zip(vectors[::2], vectors[1::2])
+        ]
+    return vectors[0]
 
 
 def total(x: Value) -> Value:

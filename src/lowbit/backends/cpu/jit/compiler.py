@@ -56,6 +56,7 @@ def _source_digest() -> str:
 def _target_machine(features: str) -> llvm.TargetMachine:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
+    llvm.initialize_native_asmparser()
     target = llvm.Target.from_triple(llvm.get_process_triple())
     return target.create_target_machine(features=features, opt=3, jit=True)
 

@@ -294,6 +294,12 @@ def overloaded(name: str, first: Value, *rest: Operand) -> Value:
     return call(f"{name}.{suffix}", first.type, first, *(Value(first.match(other)[1]) for other in rest))
 
 
+def fence(constraint: str, values: Sequence[Value]) -> None:
+    """An empty instruction that needs these values in registers of that class, and that no load may cross."""
+    signature, constraints = ir.FunctionType(void, [x.type for x in values]), [constraint] * len(values)
+    current.get().asm(signature, "", ",".join([*constraints, "~{memory}"]), [x.llvm for x in values], True)
+
+
 @contextmanager
 def when(condition: Value) -> Iterator[None]:
     with current.get().if_then(condition.llvm):

@@ -56,6 +56,10 @@ class Heads(NamedTuple):
         """A rounded query is pairs of int16, and then its scale."""
         return self.record.width // 2 + 1
 
+    def query(self, queries: Pointer, tokens: Value, kv_head: Value, token: Value) -> Pointer:
+        """Rounded queries lie as [key head, token, member of the group]."""
+        return queries + (kv_head * tokens + token) * (self.group * self.query_words)
+
     def locate(self, table: Pointer, block: Value, record: Value) -> Pointer:
         """A record of one of a sequence's blocks, given where the address of its block table is kept."""
         return (table.follow(table.element) + block).follow(i32) + record * self.record.size
@@ -95,7 +99,7 @@ def store_heads(
     query_scale: Float,
     queries: Words,
 ) -> None:
-    """Queries go to `queries` as [token, head]; keys and values go to their slots. `pairs` pairs of channels turn."""
+    """Queries go to `queries`; keys and values go to their slots. `pairs` pairs of channels turn."""
     size, record = heads.head_dim, heads.record
     tokens = count[0]
     runs = ceil_div(tokens, TOKENS_PER_TASK)
@@ -113,9 +117,9 @@ def store_heads(
                 scale = maximum(sqrt(total(x * x)) * (1 / KEY_LENGTH), 1e-30)
                 return round_to_int(x * (1 / scale)).to(i16).view(i32), scale
 
-            with loop(head * heads.group, (head + 1) * heads.group) as query:
-                words, scale = rounded(row + query * size, query_norm)
-                target = queries + (token * kv_heads * heads.group + query) * heads.query_words
+            with loop(0, heads.group) as member:
+                words, scale = rounded(row + (head * heads.group + member) * size, query_norm)
+                target = heads.query(queries, tokens, head, token) + member * heads.query_words
                 target.store(words)
                 target.view(f32)[heads.query_words - 1] = scale * query_scale
 

@@ -34,14 +34,11 @@ from lowbit.backends.cpu.kernels.products import Operands, Product, product_for
 from lowbit.backends.operations import Activation
 from lowbit.formats import PAD, Format
 
-import os
 
 STRIP = PAD // LANES  # panels
 FEW_ROWS = 8  # the most that stream
 ROWS_PER_TASK = 96
 MAX_TILE_ROWS = 6  # tiles read, and ignore, up to this many rows past the input's end
-PREFETCH_BYTES = int(os.environ.get("PF", 1024))
-PL = int(os.environ.get("PL", 1))
 
 
 class Variant(NamedTuple):
@@ -71,6 +68,7 @@ def matmul(
     out: Floats,
     out_stride: Int,
     accumulate: Int,
+    ahead: Int,
 ) -> None:
     tokens, strips = count[0], rows // PAD
     is_few = tokens <= FEW_ROWS
@@ -81,7 +79,7 @@ def matmul(
         index, first = task // runs, task % runs * ROWS_PER_TASK
         strip = Strip(
             team, variant, product, _panel_indices(index, strips, is_few, variant.gated),
-            x, x_stride, codes, group_scales, row_scales, bias, out, out_stride, accumulate,
+            x, x_stride, codes, group_scales, row_scales, bias, out, out_stride, accumulate, ahead,
         )  # fmt: skip
         for height in (1, 2):
             with when(tokens.equals(height)):
@@ -124,6 +122,7 @@ class Strip:
     out: Pointer
     out_stride: Value
     accumulate: Value
+    ahead: Value  # bytes to prefetch in front of each stream
 
     def panel(self, slot: Value | int) -> Panel:
         return Panel.at(self.variant.format, self.codes, self.group_scales, self.product.columns, self.indices[slot])
@@ -133,7 +132,7 @@ class Strip:
 
     def streamed(self, panel: Panel, step: Value) -> Operands:
         for word in range(STEP_WORDS):
-            (panel.word(step, word).view(i8) + PREFETCH_BYTES).prefetch(PL)
+            (panel.word(step, word).view(i8) + self.ahead).prefetch()
         if panel.format.has_group_scales:
             (panel.scales(step) + 4 * CACHE_LINE).prefetch()
         return self.product.decode(panel, step)
@@ -151,6 +150,16 @@ class Strip:
                 for word, weights in self.streamed(panel, step):
                     self.widened(slot, step, word).store(weights)
 
+    def prefetch_next(self, turn: Value, step: Value) -> None:
+        """While tiles run from the cache, each fetches half of the strip that follows this one."""
+        distance = STRIP // 2 if self.variant.gated else STRIP
+        for slot in (turn % 2 * 2, turn % 2 * 2 + 1):
+            panel = Panel.at(
+                self.variant.format, self.codes, self.group_scales, self.product.columns, self.indices[slot] + distance
+            )
+            for word in range(STEP_WORDS):
+                panel.word(step, word).prefetch(level=2)
+
     def multiply(self, first: Value, stop: Value, height: int, streams: bool) -> None:
         """Tokens `first` to `stop`, in tiles of `height` rows and as many panels as the registers hold."""
         tile, product = self.team.isa.tile, self.product
@@ -164,6 +173,8 @@ class Strip:
                 panels = [self.panel(slot) for slot in slots]
 
                 def operands(index: int, step: Value) -> Operands:
+                    if not streams and index == 0:
+                        self.prefetch_next((token // height * STRIP // width + across), step)
                     if streams or not self.variant.format.has_group_scales:
                         return (self.streamed if streams else product.decode)(panels[index], step)
                     return (

@@ -52,6 +52,7 @@ class Product:
                 for line, words in zip(partial, inputs):
                     x = words[weights[0][0]].splat()
                     line[:] = [self.dot(cell, vector, x) for cell, (_, vector) in zip(line, weights)]
+                self.isa.pin([cell for line in partial for cell in line])
             for line, partial_line in zip(sums, partial):
                 for cell, part, panel in zip(line, partial_line, panels):
                     cell.value = self.close_step(cell.value, part, panel, step)
