@@ -2,13 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lowbit import formats
-from lowbit.backends.operations import BLOCK_SIZE, Batch, CacheShape, Linear, Operations
+from lowbit.backends.operations import BLOCK_SIZE, Batch, BlockTable, CacheShape, Linear, Operations
 from lowbit.formats import Format, Matrix
 
 CHUNK = 1 << 22  # weights that the torch code holds as float32 at once
@@ -21,16 +21,21 @@ class Limits(NamedTuple):
     operations_per_second: float  # int8 multiplies and adds
 
 
-class Program(Protocol):
+class Program(ABC):
     """A recorded step."""
 
+    max_tokens = 512
+
+    def warm_up(self) -> None:  # noqa: B027
+        """Compile and capture all that later calls may need."""
+
+    @abstractmethod
     def __call__(self, batch: Batch, inputs: Tensor) -> Tensor:
         """One float32 row per kept token, valid until the next call. Nothing is checked here."""
 
 
 class Backend(ABC):
     name: str
-    max_tokens = 512  # in one step
     is_asynchronous = False  # whether calls return before their work is done
     cache_dtype = torch.float16
     spare_cache_bytes = 0  # freed blocks that are worth keeping, since new ones are slow to get
@@ -45,9 +50,6 @@ class Backend(ABC):
     @abstractmethod
     def record(self, step: Step, width: int, cache: CacheShape) -> Program:
         """`width` is that of the step's result, without padding."""
-
-    def warm_up(self, hidden: Program, logits: Program | None, head: Linear | None) -> None:
-        """Get a decoder's programs ready, and its head for calls on its own."""
 
     def measure_limits(self) -> Limits | None:
         """What the hardware allows, if this backend can tell."""
@@ -105,6 +107,14 @@ class Backend(ABC):
         for token in banned:
             logits.select(1, token).fill_(-torch.inf)
         return logits.argmax(-1)
+
+    def block_table(self, blocks: tuple[Tensor, ...]) -> BlockTable:
+        addresses = self.upload([block.data_ptr() for block in blocks])
+        return BlockTable(blocks, addresses, addresses.data_ptr())
+
+    def upload(self, numbers: list[int]) -> Tensor:
+        """To the device as int64, without waiting for it."""
+        return torch.tensor(numbers, dtype=torch.int64, device=self.device)
 
     def new_block(self, cache: CacheShape) -> Tensor:
         """Room for `BLOCK_SIZE` tokens in every layer. The layer is the first dimension."""

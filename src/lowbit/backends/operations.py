@@ -1,9 +1,9 @@
 """The operations that a step is written in, and the values that describe them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from itertools import pairwise
 from typing import Literal, Protocol, TypeVar
 
-import numpy as np
 from torch import Tensor
 
 from lowbit.formats import Matrix
@@ -75,13 +75,8 @@ class BlockTable:
     """The blocks of one sequence, in order."""
 
     blocks: tuple[Tensor, ...] = ()
-    addresses: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
+    addresses: Tensor | None = None  # of the blocks, on their device
     address: int = 0  # of `addresses` itself
-
-    @staticmethod
-    def of(blocks: tuple[Tensor, ...]) -> "BlockTable":
-        addresses = np.array([block.data_ptr() for block in blocks], np.int64)
-        return BlockTable(blocks, addresses, addresses.ctypes.data)
 
 
 @dataclass(frozen=True)
@@ -94,6 +89,17 @@ class Batch:
     starts: list[int]  # per sequence: its first token; then the token count
     tables: list[BlockTable]  # per sequence
     kept: list[int]  # the tokens whose results are wanted, rising
+
+    def table_addresses(self) -> list[int]:
+        """Per token."""
+        addresses: list[int] = []
+        for table, (start, stop) in zip(self.tables, pairwise(self.starts)):
+            addresses += [table.address] * (stop - start)
+        return addresses
+
+    def run_starts(self, longest: int) -> list[int]:
+        """Like `starts`, with each sequence cut into runs of at most that many tokens."""
+        return [*(token for start, stop in pairwise(self.starts) for token in range(start, stop, longest)), self.starts[-1]]
 
 
 Rows = TypeVar("Rows")

@@ -41,7 +41,15 @@ class ReferenceBackend(Backend):
         return activated * y[:, linear.width :] if linear.gated else activated
 
     def record(self, step: Step, width: int, cache: CacheShape) -> Program:
-        return lambda batch, inputs: step(ReferenceOperations(self, batch, inputs.to(self.device)))[:, :width]
+        return ReferenceProgram(self, step, width)
+
+
+class ReferenceProgram(Program):
+    def __init__(self, backend: Backend, step: Step, width: int) -> None:
+        self._backend, self._step, self._width = backend, step, width
+
+    def __call__(self, batch: Batch, inputs: Tensor) -> Tensor:
+        return self._step(ReferenceOperations(self._backend, batch, inputs.to(self._backend.device)))[:, : self._width]
 
 
 class ReferenceOperations:

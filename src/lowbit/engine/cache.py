@@ -40,10 +40,10 @@ class Sequence:
         blocks, first = self.table.blocks, self.length // BLOCK_SIZE
         if first < self._shared:  # only after `crop`
             blocks = (*blocks[:first], self.pool.take().copy_(blocks[first]))
-            self.table, self._shared = BlockTable.of(blocks), first
+            self.table, self._shared = self.pool.backend.block_table(blocks), first
         missing = -(-(self.length + count) // BLOCK_SIZE) - len(blocks)
         if missing > 0:
-            self.table = BlockTable.of((*blocks, *(self.pool.take() for _ in range(missing))))
+            self.table = self.pool.backend.block_table((*blocks, *(self.pool.take() for _ in range(missing))))
 
     def crop(self, length: int) -> None:
         self.length = min(self.length, length)
@@ -52,7 +52,7 @@ class Sequence:
         """A copy that shares the full blocks."""
         twin, full = Sequence(self.pool), self.length // BLOCK_SIZE
         tail = [self.pool.take().copy_(self.table.blocks[full])] if self.length % BLOCK_SIZE else []
-        twin.table, twin.length, twin._shared = BlockTable.of((*self.table.blocks[:full], *tail)), self.length, full
+        twin.table, twin.length, twin._shared = self.pool.backend.block_table((*self.table.blocks[:full], *tail)), self.length, full
         self._shared = max(self._shared, full)
         return twin
 

@@ -39,9 +39,10 @@ class Decoder:
         return ops.norm(x, self.final_norm) if self.final_norm else x
 
     def logits_step(self, ops: Operations[Rows]) -> Rows:
-        """Token ids to logits."""
-        assert self.embedding and self.head
-        return ops.linear(self._stack(ops, ops.lookup(self.embedding)), self.head, self.final_norm)
+        """Token ids, or embeddings if the table is elsewhere, to logits."""
+        assert self.head
+        x = ops.lookup(self.embedding) if self.embedding else ops.embeddings(self.width)
+        return ops.linear(self._stack(ops, x), self.head, self.final_norm)
 
     def _stack(self, ops: Operations[Rows], x: Rows) -> Rows:
         if self.position_table is not None:

@@ -40,23 +40,29 @@ class Engine:
     def has_head(self) -> bool:
         return self._logits is not None
 
+    @property
+    def max_rows(self) -> int:
+        """The most sequences whose logits come from one step."""
+        return self._logits.max_tokens if self._logits else 0
+
     def warm_up(self) -> None:
         """Compile and capture all that later calls may need."""
-        self.backend.warm_up(self._hidden, self._logits, self.decoder.head)
+        for program in filter(None, (self._hidden, self._logits)):
+            program.warm_up()
 
     def hidden_states(self, spans: list[Span], embeddings: Tensor, last_only: bool = False) -> Tensor:
         """Float32 final states for the spans' flat embeddings: of every token, or of each span's last."""
         return self._run(self._hidden, spans, embeddings, last_only, Tensor.clone)
 
-    def logits(self, spans: list[Span], ids: Tensor, take: Callable[[Tensor], Tensor] = Tensor.clone) -> Tensor:
+    def logits(self, spans: list[Span], inputs: Tensor, take: Callable[[Tensor], Tensor] = Tensor.clone) -> Tensor:
         """`take` of the float32 logits after each span, which it may overwrite but must not keep."""
         assert self._logits
-        return self._run(self._logits, spans, ids, True, take)
+        return self._run(self._logits, spans, inputs, True, take)
 
     def _run(
         self, program: Program, spans: list[Span], inputs: Tensor, last_only: bool, take: Callable[[Tensor], Tensor]
     ) -> Tensor:
-        whole, limit = _flatten(spans, last_only), self.backend.max_tokens
+        whole, limit = _flatten(spans, last_only), program.max_tokens
         if len(whole.positions) <= limit:
             with self._lock:
                 result = take(program(whole, inputs))

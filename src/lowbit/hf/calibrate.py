@@ -4,9 +4,7 @@ Each weight is rounded when the pass first multiplies by it, with the statistics
 through the rounded weight. Weights that are mapped from a checkpoint are therefore read, and let go, one at a time.
 """
 
-import ctypes
 import inspect
-import mmap
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -17,10 +15,12 @@ from transformers.utils import logging
 
 from lowbit.backends import Backend
 from lowbit.formats import Format, transform
+from lowbit.hf import residency
 from lowbit.hf.packed import PackedWeight, Storage, install, uninstall
 from lowbit.hf.targets import Target
 
 SEQUENCES, LENGTH, HIGHEST_ID = 2, 128, 5000
+JOBS_PER_TRIM = 8
 
 
 class _Finished(Exception):
@@ -58,7 +58,7 @@ class Job:
                 install(place.owner, place.name, result, place.flipped)
             self.results.append(result)
             if is_disposable:
-                _release_pages(target.parameter)
+                residency.release_pages(target.parameter)
         self.targets.clear()
 
 
@@ -78,19 +78,6 @@ def checked_power(target: Target, format: Format, backend: Backend) -> Tensor:
 def check_finite(name: str, tensor: Tensor) -> None:
     if not tensor.isfinite().all():
         raise ValueError(f"{name} holds NaN or infinity. The checkpoint is damaged: download or save it again.")
-
-
-def _release_pages(tensor: Tensor) -> None:
-    """Drop a mapped tensor's pages from this process. The mapping itself lasts as long as any tensor of its file."""
-    if (
-        tensor.is_cpu
-        and tensor.is_contiguous()
-        and not tensor.untyped_storage().resizable()
-        and hasattr(mmap, "MADV_DONTNEED")
-    ):
-        start = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
-        size = max(0, tensor.data_ptr() + tensor.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
 
 
 class Pending:
@@ -132,6 +119,8 @@ def run(model: nn.Module, jobs: list[Job], is_disposable: bool) -> str | None:
         job.finish(is_disposable)
         del waiting[job]
         progress.update()
+        if len(waiting) % JOBS_PER_TRIM == 0:
+            residency.trim_heap()
 
     def reached(job: Job) -> None:
         for observed in [other for other in waiting if other.input_power is not None]:

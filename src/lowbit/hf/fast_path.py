@@ -107,7 +107,10 @@ def _record(stack: Any, head: nn.Module | None, stock_forward: Callable) -> Engi
     layers = getattr(stack, family.layers)
     if not layers:
         raise Unsupported("the model has no layers")
-    decoder = family.read(stack)
+    try:
+        decoder = family.read(stack)
+    except AttributeError as error:
+        raise Unsupported(f"a module of the decoder has been replaced ({error})") from error
     weights = [module for module in layers.modules() if isinstance(module, PackedWeight)]
     backend = weights[0].storage.backend
     devices = {x.device for x in chain(stack.parameters(), stack.buffers(), (w.storage.matrix for w in weights))}
@@ -119,13 +122,9 @@ def _record(stack: Any, head: nn.Module | None, stock_forward: Callable) -> Engi
     embedding = stack.get_input_embeddings()
     table = packed(embedding) if type(embedding) is nn.Embedding else None
     output = packed(head) if type(head) is nn.Linear else None
-    if (
-        table
-        and output
-        and table.storage.backend is output.storage.backend is backend
-        and output.shape[0] <= table.shape[0]
-    ):
-        decoder = replace(decoder, embedding=table.storage.matrix, head=families.read_linear(head))
+    if output and output.storage.backend is backend:
+        is_inside = table is not None and table.storage.backend is backend and output.shape[0] <= table.shape[0]
+        decoder = replace(decoder, head=families.read_linear(head), embedding=table.storage.matrix if table and is_inside else None)
     engine = Engine(decoder, backend)
     engine.warm_up()
     return engine

@@ -24,7 +24,7 @@ UNDERSTOOD = {"attention_mask", "position_ids", "inputs_embeds", "use_cache", "l
 def check_call(model: Any, engine: Engine, config: GenerationConfig, arguments: dict[str, Any]) -> None:
     """Raise if this call needs transformers' own loop. That still reaches the engine through `forward`, if it can."""
     if not engine.has_head:
-        raise Unsupported("the head or the embedding is outside the recorded step")
+        raise Unsupported("the head is outside the recorded step")
     if (
         model._forward_hooks
         or model._forward_pre_hooks
@@ -101,7 +101,7 @@ def generate(
 
     pad = int(config._pad_token_tensor) if stopper.pads else 0
     # Where no caller's code sees the logits, they are read where the step left them.
-    reads_in_place = not tracks_history and all_scores is None and len(input_ids) <= engine.backend.max_tokens
+    reads_in_place = not tracks_history and all_scores is None and len(input_ids) <= engine.max_rows
     try:
         tokens = choose(logits)
         while True:
@@ -143,6 +143,7 @@ class Decoding:
         self._config, self._engine, self._store, self._steps = model.config, engine, store, 0
         self._sequences, self._columns = store.sequences, store.mask.shape[1]
         self._positions = [self._columns] * rows if positions is None else (positions[:, -1] + 1).expand(rows).tolist()
+        self._embed = None if engine.decoder.embedding else model.get_input_embeddings()
         table = engine.decoder.position_table
         self._room = torch.inf if table is None else len(table) - max(self._positions)
 
@@ -155,7 +156,7 @@ class Decoding:
             check_positions(self._config, self._engine.decoder, 0, max(self._positions) + self._steps, is_prompt=False)
         spans = [Span(sequence, [start + self._steps]) for sequence, start in zip(self._sequences, self._positions)]
         self._steps += 1
-        return self._engine.logits(spans, tokens, take)
+        return self._engine.logits(spans, self._embed(tokens) if self._embed else tokens, take)
 
     def close(self, steps: int) -> None:
         """Leave the cache holding the tokens of the first `steps` steps."""

@@ -95,7 +95,7 @@ class CpuBackend(Backend):
         return out[:, : table.columns]
 
     def record(self, step: Step, width: int, cache: CacheShape) -> Program:
-        return CpuProgram(self.isa, step, width, self.max_tokens)
+        return CpuProgram(self.isa, step, width)
 
     def measure_limits(self) -> Limits:
         return limits.measure(self.isa)

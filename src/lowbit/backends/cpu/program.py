@@ -5,13 +5,12 @@ import struct
 import weakref
 from collections import defaultdict
 from functools import cache
-from itertools import pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lowbit.backends.base import Step
+from lowbit.backends.base import Program, Step
 from lowbit.backends.cpu import calls
 from lowbit.backends.cpu.calls import Rows
 from lowbit.backends.cpu.isa import Isa
@@ -33,11 +32,11 @@ TOKEN_COUNT, KEPT_COUNT, RUN_COUNT, SPLITS, PARTIALS = range(5)
 SPREAD_TOKENS = 16  # up to this many tokens, the splits of a long context go to different threads
 
 
-class CpuProgram:
-    def __init__(self, isa: Isa, step: Step, width: int, max_tokens: int) -> None:
-        self._fields = np.zeros((len(FIELDS), max_tokens + 1), np.int64)
+class CpuProgram(Program):
+    def __init__(self, isa: Isa, step: Step, width: int) -> None:
+        self._fields = np.zeros((len(FIELDS), self.max_tokens + 1), np.int64)
         self._rows = [row.data for row in self._fields]
-        recorder = Recorder(isa, self._fields, max_tokens)
+        recorder = Recorder(isa, self._fields, self.max_tokens)
         result = step(recorder).data[:, :width]
         self._results = cache(lambda rows: result[:rows])
         self._plan, self._embeddings = Plan(recorder.calls), recorder.given_embeddings
@@ -50,18 +49,15 @@ class CpuProgram:
             struct.pack_into(f"{tokens}q", self._rows[IDS], 0, *inputs.tolist())
         else:
             self._embeddings[:tokens].copy_(inputs)
-        tables, runs = [], []
-        for table, (start, stop) in zip(batch.tables, pairwise(batch.starts)):
-            tables += [table.address] * (stop - start)
-            runs += range(start, stop, self._run_tokens)
+        tables, runs = batch.table_addresses(), batch.run_starts(self._run_tokens)
         splits = -(-max(batch.visible) // attention_kernels.SPLIT) if tokens <= SPREAD_TOKENS else 1
         if splits > 1 and len(self._partials) < tokens * splits * self._state_floats:
             self._partials = np.empty(2 * tokens * splits * self._state_floats, np.float32)
             fields[SCALARS, PARTIALS] = self._partials.ctypes.data
-        scalars = (tokens, kept, len(runs), splits)
+        scalars = (tokens, kept, len(runs) - 1, splits)
         # Between steps the caches are cold, and then `struct` costs a fraction of numpy's assignments.
         for field, values in enumerate(
-            (batch.positions, batch.slots, batch.visible, tables, batch.kept, [*runs, tokens], scalars), POSITIONS
+            (batch.positions, batch.slots, batch.visible, tables, batch.kept, runs, scalars), POSITIONS
         ):
             struct.pack_into(f"{len(values)}q", self._rows[field], 0, *values)
         self._plan.run()

@@ -1,0 +1,14 @@
+import os
+
+import pytest
+import torch
+import transformers
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+transformers.logging.disable_progress_bar()
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)

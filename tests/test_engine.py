@@ -1,0 +1,126 @@
+"""Whole steps of each backend against the reference backend, and the paged cache."""
+
+import random
+
+import pytest
+import torch
+from backends_under_test import NAMES, backend_named, reference_for
+from tiny import error
+
+from lowbit import formats
+from lowbit.backends.operations import Attention, Linear, Norm, Rotary
+from lowbit.engine import Decoder, Engine, Layer, Sequence, Span
+from lowbit.formats import transform
+
+WIDTH = 80
+SHAPES = {
+    "grouped": {"heads": 6, "kv_heads": 2, "head_dim": 64},
+    "odd": {"heads": 7, "kv_heads": 1, "head_dim": 20, "window": 70, "head_norms": True},
+    "wide": {"heads": 2, "kv_heads": 2, "head_dim": 128, "centred": True, "pairs": 16},
+}
+
+
+def engine_for(backend, heads, kv_heads, head_dim, name="fp32", window=None, head_norms=False, centred=False, pairs=None):
+    generator, device = torch.Generator().manual_seed(0), backend.device
+
+    def noise(*shape):
+        return torch.randn(shape, generator=generator).to(device)
+
+    def linear(parts, columns, format=name, **options):
+        weights = [noise(rows, columns) / columns**0.5 for rows in parts]
+        matrix = reference_for(backend).quantize(weights, formats.resolve(format), transform.random_signs(columns, device))
+        return Linear(backend.pack(matrix), **options)
+
+    def norm(width, centred=centred):
+        weight, bias = formats.pad_columns(noise(2, width) * 0.2 + torch.tensor([[1.5], [0]], device=device))
+        return Norm(width, 1e-5, weight, bias if centred else None, centred)
+
+    rotary = Rotary(torch.logspace(0, -3, pairs or head_dim // 2, device=device), 1.1)
+
+    def layer():
+        qkv = linear([heads * head_dim, kv_heads * head_dim, kv_heads * head_dim], WIDTH)
+        norms = [norm(head_dim, False), norm(head_dim, False)] if head_norms else []
+        attention = Attention(heads, kv_heads, head_dim, *qkv.matrix.starts[1:3], head_dim**-0.5, window, rotary, *norms)
+        mlp = linear([100, 100], WIDTH, activation="silu", gated=True), linear([WIDTH], 100)
+        return Layer(norm(WIDTH), qkv, attention, linear([WIDTH], heads * head_dim), norm(WIDTH), *mlp)
+
+    table = linear([90], WIDTH, formats.for_tables(formats.resolve(name)).name)
+    positions = formats.pad_columns(noise(700, WIDTH) * 0.1)
+    return Engine(Decoder(WIDTH, (layer(), layer()), norm(WIDTH), positions, table.matrix, table), backend)
+
+
+def feed(engine, sequences, chunks):
+    spans = [Span(s, list(range(s.length, s.length + len(x)))) for s, x in zip(sequences, chunks)]
+    return engine.hidden_states(spans, torch.cat(chunks).to(engine.backend.device))
+
+
+def pieces(engine, x, sizes):
+    sequence = Sequence(engine.pool)
+    return torch.cat([feed(engine, [sequence], [piece]) for piece in x.split(sizes)])
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("shape", SHAPES)
+def test_steps_match_the_reference(name, shape):
+    backend, x = backend_named(name), torch.randn(300, WIDTH)
+    results = []
+    for engine in (engine_for(b, **SHAPES[shape]) for b in (backend, reference_for(backend))):
+        long, short = Sequence(engine.pool), Sequence(engine.pool)
+        padded = Span(short, [3, 4, 5, 6], [True, False, True, False])
+        results.append(
+            [
+                feed(engine, [long, short], [x[:290], x[290:293]]),
+                engine.hidden_states([padded], x[:4].to(backend.device)),
+                feed(engine, [short, long], [x[293:294], x[294:299]]),
+                engine.logits([Span(long, [295]), Span(short, [9])], torch.tensor([89, 4], device=backend.device)),
+                *long.read(1),
+            ]
+        )
+    for result, expected in zip(*results):
+        assert error(result, expected) < 4e-3
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if "gpu" not in name])
+@pytest.mark.parametrize("format", ["sym_int4", "bf16"])
+@pytest.mark.parametrize("shape", ["grouped", "odd"])
+def test_on_cpu_a_sequence_does_not_depend_on_chunks_neighbours_or_threads(name, format, shape):
+    engine, x = engine_for(backend_named(name), **SHAPES[shape], name=format), torch.randn(600, WIDTH)
+    whole = pieces(engine, x, [600])
+    assert torch.equal(pieces(engine, x, [1, 2, 60, 7, 450, 1, 4, 74, 1]), whole)
+    beside = feed(engine, [Sequence(engine.pool), Sequence(engine.pool)], [torch.randn(37, WIDTH), x])
+    assert torch.equal(beside[37:], whole)
+    threads = torch.get_num_threads()
+    try:
+        for count in (1, 3):
+            torch.set_num_threads(count)
+            assert torch.equal(pieces(engine, x, [599, 1]), whole)
+    finally:
+        torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_cache_survives_being_read_and_written(name):
+    engine, x = engine_for(backend_named(name), **SHAPES["odd"]), torch.randn(71, WIDTH)
+    original = Sequence(engine.pool)
+    feed(engine, [original], [x[:70]])
+    copy = Sequence.holding(engine.pool, [original.read(layer) for layer in range(2)])
+    assert error(feed(engine, [copy], [x[70:]]), feed(engine, [original], [x[70:]])) < 1e-3
+
+
+def test_forks_crops_and_frees_never_disturb_another_sequence():
+    engine, chance = engine_for(backend_named(NAMES[0]), **SHAPES["grouped"]), random.Random(0)
+    live = [(Sequence(engine.pool), torch.empty(0, WIDTH))]
+    for _ in range(150):
+        index, action = chance.randrange(len(live)), chance.random()
+        sequence, history = live[index]
+        if action < 0.2:
+            live.append((sequence.fork(), history))
+        elif action < 0.3 and len(live) > 1:
+            del live[index]
+        elif action < 0.55 or len(history) > 300:
+            sequence.crop(length := chance.randint(0, len(history)))
+            live[index] = sequence, history[:length]
+        else:
+            x = torch.randn(chance.choice([1, 5, 64, 90]), WIDTH)
+            live[index] = sequence, torch.cat([history, x])
+            assert torch.equal(feed(engine, [sequence], [x]), pieces(engine, live[index][1], 512)[len(history) :])

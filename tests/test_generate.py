@@ -1,0 +1,149 @@
+"""Every mode of `generate` against transformers on the same weights. Unrounded inputs keep near-ties from flipping."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import transformers
+from tiny import build, cache_of, converted, error, fallbacks, prompt, with_cache
+
+OWN_LOOP = {
+    "greedy": {},
+    "min_new_tokens": {"min_new_tokens": 9, "eos_token_id": list(range(3, 100))},
+    "rows stop apart": {"eos_token_id": list(range(3, 40))},
+    "penalties": {"repetition_penalty": 1.4, "no_repeat_ngram_size": 2, "bad_words_ids": [[7]]},
+    "sampling": {"do_sample": True},
+    "top-k and top-p": {"do_sample": True, "top_k": 20, "top_p": 0.8, "temperature": 0.7},
+    "top-p": {"do_sample": True, "top_k": 0, "top_p": 0.9, "num_return_sequences": 2},
+    "chunked prefill": {"prefill_chunk_size": 5},
+    "beams": {"num_beams": 3, "num_return_sequences": 2},
+    "sampled beams": {"num_beams": 2, "do_sample": True},
+}
+OTHERS = {
+    "no cache": {"use_cache": False},
+    "beams without cache": {"num_beams": 3, "use_cache": False},
+    "static cache": {"cache_implementation": "static"},
+    "hidden states": {"output_hidden_states": True},
+}
+
+
+@pytest.fixture(scope="module", params=["llama", "gpt2", "mistral"])
+def pair(request):
+    return converted(request.param, "fp32")
+
+
+@pytest.fixture(autouse=True)
+def _prompts_without_near_ties():
+    torch.manual_seed(3)
+
+
+def padded_prompts():
+    ids, mask = prompt(3, 14), torch.ones(3, 14, dtype=torch.long)
+    mask[0, :13], mask[1, :4] = 0, 0
+    return {"input_ids": ids * mask, "attention_mask": mask}
+
+
+def run(model, **options):
+    torch.manual_seed(5)
+    return model.generate(**{"max_new_tokens": 12, "return_dict_in_generate": True} | options)
+
+
+@pytest.mark.parametrize("mode", OWN_LOOP | OTHERS)
+def test_modes(pair, mode):
+    options, before = padded_prompts() | (OWN_LOOP | OTHERS)[mode], fallbacks(pair[0])
+    assert torch.equal(*(run(model, **options).sequences for model in pair))
+    assert mode in OTHERS or fallbacks(pair[0]) == before
+
+
+@pytest.mark.parametrize("mode", ["lookup", "assistant", "guidance", "embeddings", "right padding"])
+def test_modes_with_other_inputs(pair, mode):
+    ids = prompt(1, 6).repeat(1, 3)
+    options = {
+        "lookup": {"input_ids": ids, "prompt_lookup_num_tokens": 3},
+        "assistant": {"input_ids": ids, "assistant_model": converted()[0]},
+        "guidance": {"input_ids": ids, "guidance_scale": 1.5},
+        "embeddings": {"inputs_embeds": torch.randn(2, 5, 96)},
+        "right padding": {"input_ids": ids, "attention_mask": (torch.arange(18) < 15).long()[None]},
+    }[mode]
+    assert torch.equal(*(run(model, **options).sequences for model in pair))
+
+
+def test_scores_and_logits_are_each_step_s_own(pair):
+    options = padded_prompts() | {"output_scores": True, "output_logits": True, "min_new_tokens": 12}
+    ours, theirs = (run(model, **options) for model in pair)
+    assert error(torch.stack(ours.logits), torch.stack(theirs.logits)) < 1e-3
+    assert torch.equal(torch.stack(ours.scores).isinf(), torch.stack(theirs.scores).isinf())
+
+
+def test_a_returned_cache_continues_the_conversation(pair):
+    more, results = prompt(1, 4), []
+    for model in pair:
+        first = run(model, input_ids=more)
+        assert cache_of(first).get_seq_length() == first.sequences.shape[1] - 1
+        results.append(run(model, input_ids=torch.cat([first.sequences, more], 1), **with_cache(cache_of(first))).sequences)
+    assert torch.equal(*results)
+
+
+def test_quantized_greedy_is_the_same_alone_batched_and_drafted():
+    model, options = converted()[0], padded_prompts()
+    together = run(model, **options, min_new_tokens=12).sequences[:, 14:]
+    for row, (ids, mask) in enumerate(zip(*options.values())):
+        for extra in ({}, {"prompt_lookup_num_tokens": 4}):
+            alone = run(model, input_ids=ids[mask.bool()][None], eos_token_id=None, suppress_tokens=[2], **extra)
+            assert torch.equal(alone.sequences[0, -12:], together[row])
+
+
+class Recorder:
+    def __init__(self, fail_at=None):
+        self.calls, self.fail_at = [], fail_at
+
+    def put(self, tokens):
+        self.calls.append(tokens.tolist())
+        if len(self.calls) == self.fail_at:
+            raise KeyboardInterrupt
+
+    def end(self):
+        self.calls.append("end")
+
+
+def test_streamers_and_stopping_criteria_see_what_they_would(pair):
+    ids, streams = prompt(2, 5), [Recorder(), Recorder()]
+    criteria = transformers.StoppingCriteriaList([lambda history, _: history[:, -1] % 5 == 0])
+    for model, stream in zip(pair, streams):
+        run(model, input_ids=ids, streamer=stream, stopping_criteria=criteria)
+    assert streams[0].calls == streams[1].calls
+
+
+def test_an_interruption_arrives_at_once_and_the_next_call_works():
+    model, ids, stream = converted()[0], prompt(1, 5), Recorder(fail_at=4)
+    expected = run(model, input_ids=ids).sequences
+    with pytest.raises(KeyboardInterrupt):
+        run(model, input_ids=ids, streamer=stream)
+    assert len(stream.calls) == 4
+    assert torch.equal(run(model, input_ids=ids).sequences, expected)
+
+
+def test_four_threads_get_their_serial_results():
+    model, prompts = converted()[0], [prompt(1, length) for length in (3, 20, 70, 9)]
+
+    def answer(ids):
+        return model.generate(ids, max_new_tokens=30).tolist()
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(answer, prompts)) == list(map(answer, prompts))
+
+
+def test_limits_of_the_context():
+    model = converted("gpt2")[0]
+    assert model.generate(prompt(1, 698), max_new_tokens=3, min_new_tokens=3).shape == (1, 701)
+    with pytest.raises(IndexError, match="Position 700 is outside"):
+        model.generate(prompt(1, 698), max_new_tokens=4, min_new_tokens=4)
+    with pytest.raises(ValueError, match="701 tokens"):
+        model.generate(prompt(1, 701), max_new_tokens=1)
+    with pytest.raises(ValueError, match="empty"):
+        model.generate(prompt(1, 0), max_new_tokens=1)
+
+
+def test_an_unconverted_model_of_the_same_class_is_untouched():
+    converted()
+    assert not hasattr(build(), "lowbit_conversion") and not hasattr(type(build().model), "routed_forward")

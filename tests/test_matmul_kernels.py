@@ -1,0 +1,123 @@
+"""Quantizing, lookups and matmuls of each backend against the torch reference."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from backends_under_test import NAMES, backend_named, reference_for
+from tiny import error
+
+from lowbit import formats
+from lowbit.backends.operations import Linear
+from lowbit.backends.reference import ACTIVATIONS
+from lowbit.formats import transform
+
+pytestmark = pytest.mark.parametrize("backend", NAMES, indirect=True)
+each_format = pytest.mark.parametrize("format", formats.FORMATS.values(), ids=formats.FORMATS)
+integer_formats = pytest.mark.parametrize("format", [f for f in formats.FORMATS.values() if f.is_integer], ids=lambda f: f.name)
+
+
+@pytest.fixture
+def backend(request):
+    return backend_named(request.param)
+
+
+def quantized(backend, format, *weights):
+    columns = weights[0].shape[1]
+    scales = transform.balanced_scales(torch.rand(columns) + 0.1, torch.ones(columns))
+    return backend.quantize(weights, format, scales.to(backend.device))
+
+
+def both(backend, x, linear):
+    x, portable = x.to(backend.device), replace(linear, matrix=backend.unpack(linear.matrix))
+    return backend.linear(x, linear), reference_for(backend).linear(x, portable)
+
+
+def tolerance(backend, format):
+    """A few inputs round the other way. A GPU also multiplies float weights in their own type."""
+    return 5e-3 if backend.device.type != "cpu" or "gpu" in backend.name else 1e-3 if format.is_integer else 1e-5
+
+
+@each_format
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_quantizing_matches_the_specification(backend, format, dtype):
+    weights = [torch.randn(200, 70).to(dtype).T, torch.randn(7, 400).to(dtype)[:, ::2]]
+    matrix = backend.unpack(quantized(backend, format, *weights))
+    expected = reference_for(backend).quantize(weights, format, matrix.channel_scales)
+    for part in range(2):
+        assert error(formats.dequantize(matrix.part(part)), formats.dequantize(expected.part(part))) < 5e-3
+    assert error(backend.column_power(weights[0]), weights[0].float().square().sum(0)) < 1e-5
+
+
+@each_format
+def test_packing_loses_nothing(backend, format):
+    portable = quantized(reference_for(backend), format, torch.randn(70, 130))
+    for name, tensor in backend.unpack(backend.pack(portable)).tensors().items():
+        assert torch.equal(tensor, getattr(portable, name))
+
+
+@each_format
+@pytest.mark.parametrize(("columns", "rows"), [(1, 1), (33, 7), (4304, 17), (192, 330)])
+def test_matmul(backend, format, columns, rows):
+    matrix = quantized(backend, format, torch.randn(rows, columns))
+    linear = Linear(matrix, formats.pad_columns(torch.randn(rows)).to(backend.device))
+    for tokens in (1, 2, 3, 8, 9, 17, 65, 101):
+        assert error(*both(backend, torch.randn(tokens, columns), linear)) < tolerance(backend, format)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("gated", [False, True])
+def test_activations(backend, activation, gated):
+    format = formats.resolve("sym_int8")
+    matrix = quantized(backend, format, *torch.randn(1 + gated, 150, 64))
+    x = torch.randn(12, 64) * torch.logspace(-2, 2, 12)[:, None]
+    for rows in (x[5:6], x):
+        for result, expected in zip(*both(backend, rows, Linear(matrix, None, activation, gated))):
+            assert error(result, expected) < 2 * tolerance(backend, format)
+
+
+@integer_formats
+def test_a_row_does_not_depend_on_its_neighbours(backend, format):
+    linear, x = Linear(quantized(backend, format, torch.randn(130, 256))), torch.randn(40, 256).to(backend.device)
+    whole = backend.linear(x, linear)
+    for count in (1, 2, 5, 17):
+        assert torch.equal(backend.linear(x[:count], linear), whole[:count])
+
+
+@integer_formats
+@pytest.mark.parametrize("tokens", [1, 4, 20])
+def test_the_largest_codes_and_inputs_do_not_saturate(backend, format, tokens):
+    matrix = reference_for(backend).quantize([torch.ones(64, 4096)], format, torch.ones(4096))
+    matrix.codes[::2], matrix.codes[1::2] = 255, 0 if format.bits == 4 else 1
+    if matrix.group_scales is not None:
+        matrix.group_scales[:32], matrix.group_scales[32:] = 15, -15
+    x = torch.zeros(tokens, 4096)
+    x[:, ::64] = torch.tensor([1.0, -1.0]).repeat(tokens)[:tokens, None]  # the transform spreads these evenly
+    assert error(*both(backend, x, Linear(backend.pack(matrix)))) < 1e-5
+
+
+@each_format
+def test_zeros_and_tiny_rows_give_the_bias(backend, format):
+    weight, bias = torch.randn(64, 70), torch.randn(64, device=backend.device)
+    weight[0], weight[1] = 0, 1e-30
+    x = torch.stack([torch.zeros(70), torch.randn(70)]).to(backend.device)
+    result = backend.linear(x, Linear(quantized(backend, format, weight), bias))
+    assert torch.equal(result[0], bias) and torch.equal(result[1, :2], bias[:2])
+
+
+@each_format
+@pytest.mark.parametrize("tokens", [1, 9, 70])
+def test_outliers_stay_close_and_nan_stays_nan(backend, format, tokens):
+    matrix = quantized(backend, format, torch.randn(64, 256))
+    x = torch.randn(tokens, 256, device=backend.device)
+    x[:, 32:64], x[-1, 200] = 3000, 1e5
+    assert error(backend.linear(x, Linear(matrix)), x @ formats.dequantize(backend.unpack(matrix)).T) < 0.04
+    x[0, 5] = torch.nan
+    result = backend.linear(x, Linear(matrix))
+    assert result[0].isnan().all() and result[1:].isfinite().all()
+
+
+@pytest.mark.parametrize("name", ["sym_int8", "bf16", "fp16", "fp32"])
+def test_lookup(backend, name):
+    table, ids = quantized(backend, formats.resolve(name), torch.randn(83, 100)), torch.tensor([82, 0, 17, 17])
+    assert error(backend.lookup(table, ids.to(backend.device)), formats.dequantize(backend.unpack(table))[ids]) < 1e-5

@@ -1,0 +1,70 @@
+"""Tiny random models whose logits depend on every part of them."""
+
+import torch
+import transformers
+
+import lowbit
+
+VOCABULARY = 203
+SHAPE = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 96,
+    "intermediate_size": 136,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 700,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 2.0, "original_max_position_embeddings": 350}
+FAST = {
+    "llama": {"tie_word_embeddings": True},
+    "llama-biased": {"attention_bias": True, "mlp_bias": True, "rope_parameters": YARN, "hidden_act": "gelu"},
+    "mistral": {"sliding_window": 9},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1},
+    "qwen3": {"head_dim": 40},
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
+}
+
+
+def build(kind="llama", auto=transformers.AutoModelForCausalLM, **changes):
+    config = transformers.AutoConfig.for_model(kind.split("-")[0], **SHAPE | FAST.get(kind, {}) | changes)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(1)
+        model = auto.from_config(config).eval()
+        for name, parameter in model.named_parameters():
+            if parameter.ndim > 1:
+                parameter.data.normal_(std=0.1)
+            else:
+                parameter.data.normal_(0 if name.endswith("bias") else 1, 0.2)
+    return model
+
+
+def converted(kind="llama", low_bit="sym_int4", **changes):
+    """A converted model and its twin."""
+    model = lowbit.optimize_model(build(kind, **changes), low_bit)
+    return model, lowbit.dequantize(model)
+
+
+def prompt(rows, length):
+    return torch.randint(3, VOCABULARY, (rows, length))
+
+
+def error(result, expected):
+    result, expected = result.detach().float().cpu(), expected.detach().float().cpu()
+    assert result.shape == expected.shape
+    return ((result - expected).norm() / expected.norm()).item()
+
+
+def cache_of(output):
+    return output["cache"] if "cache" in output else output["past_key_values"]
+
+
+def with_cache(cache):
+    return {"cache" if "cache" in transformers.modeling_outputs.CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values": cache}
+
+
+def fallbacks(model):
+    return [note for note in lowbit.report(model).notes if note.startswith("fell back")]
