@@ -1,5 +1,6 @@
-"""The backends that this machine can run, as pytest parameters."""
+"""The backends that this machine can run. Without a card, the GPU's kernels run in Triton's interpreter."""
 
+import importlib.util
 from functools import cache
 
 import torch
@@ -7,12 +8,20 @@ import torch
 from lowbit.backends.cpu import CpuBackend, isa
 from lowbit.backends.reference import ReferenceBackend
 
-NAMES = list(isa.supported())
+HAS_CARD = torch.cuda.is_available()
+GPU_NAMES = (["gpu"] * HAS_CARD + ["gpu_portable"]) if importlib.util.find_spec("triton") else []
+NAMES = [*isa.supported(), *GPU_NAMES]
 
 
 @cache
 def backend_named(name):
-    return CpuBackend(isa.ISAS[name])
+    if name in isa.ISAS:
+        return CpuBackend(isa.ISAS[name])
+    from lowbit.backends.gpu import GpuBackend
+    from lowbit.backends.gpu.target import Target
+
+    portable = Target("portable form", processors=4, is_interpreted=not HAS_CARD)
+    return GpuBackend(torch.device("cuda:0" if HAS_CARD else "cpu"), portable if name == "gpu_portable" else None)
 
 
 def reference_for(backend):

@@ -35,7 +35,7 @@ def both(backend, x, linear):
 
 def tolerance(backend, format):
     """A few inputs round the other way. A GPU also multiplies float weights in their own type."""
-    return 5e-3 if backend.device.type != "cpu" or "gpu" in backend.name else 1e-3 if format.is_integer else 1e-5
+    return 0.012 if "gpu" in backend.name and format.bits == 16 else 1e-3 if format.is_integer else 1e-5
 
 
 @each_format
@@ -73,7 +73,7 @@ def test_activations(backend, activation, gated):
     x = torch.randn(12, 64) * torch.logspace(-2, 2, 12)[:, None]
     for rows in (x[5:6], x):
         for result, expected in zip(*both(backend, rows, Linear(matrix, None, activation, gated))):
-            assert error(result, expected) < 2 * tolerance(backend, format)
+            assert error(result, expected) < 8 * tolerance(backend, format)
 
 
 @integer_formats

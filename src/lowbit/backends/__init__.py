@@ -1,5 +1,6 @@
 """One backend per kind of device, each with the same few operations."""
 
+import importlib.util
 from functools import cache
 
 import torch
@@ -21,7 +22,15 @@ def for_device(device: torch.device) -> Backend:
 
 @cache
 def _accelerated(device: torch.device) -> Backend:
-    return ReferenceBackend(device)
+    if device.type not in ("cuda", "xpu"):
+        return ReferenceBackend(device, f"lowbit has no kernels for {device.type}")
+    if importlib.util.find_spec("triton") is None:
+        return ReferenceBackend(device, "Triton is not installed")
+    if device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) < (8, 0):
+        return ReferenceBackend(device, "Triton needs compute capability 8.0")
+    from lowbit.backends.gpu import GpuBackend
+
+    return GpuBackend(device)
 
 
 def present_devices() -> list[str]:

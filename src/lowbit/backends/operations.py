@@ -99,7 +99,10 @@ class Batch:
 
     def run_starts(self, longest: int) -> list[int]:
         """Like `starts`, with each sequence cut into runs of at most that many tokens."""
-        return [*(token for start, stop in pairwise(self.starts) for token in range(start, stop, longest)), self.starts[-1]]
+        return [
+            *(token for start, stop in pairwise(self.starts) for token in range(start, stop, longest)),
+            self.starts[-1],
+        ]
 
 
 Rows = TypeVar("Rows")

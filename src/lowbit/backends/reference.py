@@ -22,7 +22,9 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 
 class ReferenceBackend(Backend):
-    name = "reference (plain torch, no tuned kernels)"
+    def __init__(self, device: torch.device, cause: str = "it was asked for") -> None:
+        super().__init__(device)
+        self.name = f"reference (plain torch and slow, as {cause})"
 
     def linear(self, x: Tensor, linear: Linear) -> Tensor:
         matrix = linear.matrix

@@ -23,7 +23,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as with `| head`; Python would complain again when it flushes at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except USER_ERRORS as error:
+    except Exception as error:
+        if not isinstance(error, USER_ERRORS) and type(error).__name__ != "OutOfMemoryError":  # torch's, not imported here
+            raise
         print(f"lowbit: {error}", file=sys.stderr)
         return 1
 

@@ -1,11 +1,15 @@
 """`lowbit doctor`."""
 
+import importlib.util
 import os
 import platform
+import shutil
+import sysconfig
 from argparse import Namespace
 from collections.abc import Callable
 from functools import partial
 from importlib.metadata import version
+from pathlib import Path
 
 import torch
 
@@ -25,6 +29,7 @@ def doctor(_: Namespace) -> int:
         ("instruction sets", lambda: f"{', '.join(isa.supported())}; using {isa.choose().name}"),
         ("threads", _threads),
         ("devices", lambda: ", ".join(backends.present_devices())),
+        *([("Triton", _triton)] if torch.cuda.is_available() or torch.xpu.is_available() else []),
         *((f"kernels on {name}", partial(_kernels, torch.device(name))) for name in backends.present_devices()),
         ("kernel cache", _cache),
     ]
@@ -53,6 +58,18 @@ def _cache() -> str:
     return (
         str(folder) if os.access(folder, os.W_OK) else f"cannot write {folder}, so each load compiles; set LOWBIT_CACHE"
     )
+
+
+def _triton() -> str:
+    """It builds a small launcher for each kernel."""
+    if importlib.util.find_spec("triton") is None:
+        raise RuntimeError("not installed, so the GPU runs plain torch: pip install triton")
+    compiler = next(filter(None, map(shutil.which, filter(None, (os.environ.get("CC"), "gcc", "clang")))), None)
+    if compiler is None:
+        raise RuntimeError("it needs a C compiler: install gcc, or set CC")
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        raise RuntimeError("it needs Python's headers: install python3-dev or python3-devel")
+    return f"{importlib.import_module('triton').__version__}, with {compiler} and Python.h"
 
 
 def _kernels(device: torch.device) -> str:

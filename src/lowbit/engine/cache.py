@@ -16,8 +16,15 @@ class BlockPool:
         try:
             return self._spare.pop()
         except IndexError:
+            pass
+        try:
             with torch.inference_mode(False):
                 return self.backend.new_block(self.shape)
+        except torch.OutOfMemoryError as error:
+            raise torch.OutOfMemoryError(
+                f"{self.backend.device} has no room for more of the KV cache. Use a smaller batch or fewer tokens, or "
+                "free some memory. The model is unharmed."
+            ) from error
 
     def give_back(self, block: Tensor) -> None:
         if (len(self._spare) + 1) * block.nbytes <= self.backend.spare_cache_bytes:
@@ -52,7 +59,11 @@ class Sequence:
         """A copy that shares the full blocks."""
         twin, full = Sequence(self.pool), self.length // BLOCK_SIZE
         tail = [self.pool.take().copy_(self.table.blocks[full])] if self.length % BLOCK_SIZE else []
-        twin.table, twin.length, twin._shared = self.pool.backend.block_table((*self.table.blocks[:full], *tail)), self.length, full
+        twin.table, twin.length, twin._shared = (
+            self.pool.backend.block_table((*self.table.blocks[:full], *tail)),
+            self.length,
+            full,
+        )
         self._shared = max(self._shared, full)
         return twin
 

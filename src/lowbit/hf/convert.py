@@ -10,6 +10,7 @@ from lowbit import backends, formats
 from lowbit.hf import calibrate, targets
 from lowbit.hf.model import Conversion, adopt, conversion_of
 from lowbit.hf.packed import packed, views
+from lowbit.hf.placement import Placement, connect, device_of
 
 
 @dataclass(frozen=True)
@@ -27,11 +28,11 @@ class Options:
 
 
 def convert(
-    model: nn.Module, options: Options, dtype: torch.dtype | None = None, device: torch.device | None = None
+    model: nn.Module, options: Options, dtype: torch.dtype | None = None, placement: Placement | None = None
 ) -> nn.Module:
     """Convert `model`, casting what stays in float to `dtype`.
 
-    With a `device`, the model is fresh from its checkpoint and nobody else holds its weights: it goes to that device,
+    With a `placement`, the model is fresh from its checkpoint and nobody else holds its weights: it goes there,
     and their memory is given up as they are read.
     """
     if not isinstance(model, nn.Module):
@@ -44,10 +45,11 @@ def convert(
             return model
         raise ValueError("This model is already in low-bit weights. Load the float model again to change its format.")
     refuse_quantized(getattr(model, "config", None))
-    is_disposable = device is not None
+    is_disposable = placement is not None
     with torch.inference_mode(False), torch.no_grad():
-        jobs = _plan(model, options, dtype, device)
-        _settle_floats(model, {id(target.parameter) for job in jobs for target in job.targets}, dtype, device)
+        jobs = _plan(model, options, dtype, placement)
+        _settle_floats(model, {id(target.parameter) for job in jobs for target in job.targets}, dtype, placement)
+        connect(model, placement or {})
         problem = calibrate.run(model.eval(), jobs, is_disposable)
         if options.cpu_embedding:
             keep_embedding_on_cpu(model)
@@ -72,7 +74,7 @@ def refuse_quantized(config: object) -> None:
 
 
 def _plan(
-    model: nn.Module, options: Options, dtype: torch.dtype | None, device: torch.device | None
+    model: nn.Module, options: Options, dtype: torch.dtype | None, placement: Placement | None
 ) -> list[calibrate.Job]:
     """The jobs. On a caller's own model, everything that could fail is checked before anything changes."""
     body = None if options.low_bit is None else formats.resolve(options.low_bit)
@@ -81,15 +83,19 @@ def _plan(
             raise ValueError(
                 f"{name} has no data: it is on the meta device or offloaded. Use lowbit's from_pretrained."
             )
+
+    def home(target: targets.Target) -> torch.device:
+        return device_of(placement, target.places[0].path) if placement else target.weight.device
+
     jobs = [
-        calibrate.Job(stack, stack[0].format(body), backends.for_device(device or stack[0].weight.device), dtype)
+        calibrate.Job(stack, stack[0].format(body), backends.for_device(home(stack[0])), dtype)
         for stack in targets.choose(model, options.skipped)
     ]
     converted = {id(target.parameter) for job in jobs for target in job.targets}
     for name, parameter in model.named_parameters():
         if id(parameter) not in converted:
             calibrate.check_finite(name, parameter)
-    for job in jobs if device is None else ():
+    for job in jobs if placement is None else ():
         for target in job.targets:
             calibrate.checked_power(target, job.format, job.backend)
     for place in targets.candidates(model):
@@ -99,12 +105,13 @@ def _plan(
 
 
 def _settle_floats(
-    model: nn.Module, converted: set[int], dtype: torch.dtype | None, device: torch.device | None
+    model: nn.Module, converted: set[int], dtype: torch.dtype | None, placement: Placement | None
 ) -> None:
     """Freeze, cast and move what stays in float. Copying frees it from a mapped file, and from inference mode."""
     copies: dict[int, nn.Parameter] = {}
     originals = list(model.parameters())  # alive, so that their ids stay unique
-    for module in model.modules():
+    for path, module in model.named_modules():
+        device = device_of(placement, path) if placement else None
         for name, parameter in module._parameters.items():
             if parameter is not None and id(parameter) not in converted:
                 if id(parameter) not in copies:

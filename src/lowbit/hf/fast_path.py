@@ -52,7 +52,7 @@ class Watch:
             if any(getattr(hook, "__name__", "") != "output_capturing_hook" for hook in hooks.values()):
                 raise Unsupported("a module has a forward hook")
         if any("forward" in attributes for attributes in self._attributes):
-            raise Unsupported("a module's forward has been replaced, as when a model is spread over several devices")
+            raise Unsupported("a module's forward has been replaced")
         if torch.is_grad_enabled() and any(map(attrgetter("requires_grad"), self.tensors())):
             raise Unsupported("a parameter needs gradients")
 
@@ -83,6 +83,8 @@ class FastPath:
             if self._watch is None or head is not self._head or self._watch.has_changed():
                 self.forget()
                 watch = Watch(stack, [] if head is None else list(head.modules()))
+                if len({x.device for x in watch.tensors()}) > 1:
+                    raise Unsupported("the model is spread over several devices")
                 watch.check_undisturbed()  # or the probe would run the caller's hooks
                 try:
                     with torch.inference_mode(False), torch.no_grad():
@@ -124,7 +126,9 @@ def _record(stack: Any, head: nn.Module | None, stock_forward: Callable) -> Engi
     output = packed(head) if type(head) is nn.Linear else None
     if output and output.storage.backend is backend:
         is_inside = table is not None and table.storage.backend is backend and output.shape[0] <= table.shape[0]
-        decoder = replace(decoder, head=families.read_linear(head), embedding=table.storage.matrix if table and is_inside else None)
+        decoder = replace(
+            decoder, head=families.read_linear(head), embedding=table.storage.matrix if table and is_inside else None
+        )
     engine = Engine(decoder, backend)
     engine.warm_up()
     return engine

@@ -12,11 +12,11 @@ from lowbit.hf import cache as paged
 from lowbit.hf.families import Unsupported
 from lowbit.hf.limits import check_positions, check_prompt
 
-LAST_ONLY = "lowbit_last_only"  # a keyword that says only the last position's state will be used
+PREFILL = "lowbit_prefill"  # with this keyword, our loop passes the engine that it has checked, and wants only the last state
 CACHE_NAME = "cache" if "cache" in BaseModelOutputWithPast.__dataclass_fields__ else "past_key_values"
 UNDERSTOOD = {
     *("input_ids", "inputs_embeds", "attention_mask", "position_ids", "cache", "past_key_values", "use_cache"),
-    *("return_dict", "num_items_in_batch", LAST_ONLY),
+    *("return_dict", "num_items_in_batch", PREFILL),
 }
 
 
@@ -47,7 +47,7 @@ def forward(stack: Any, engine: Engine, arguments: dict[str, Any]) -> Any:
         raise Unsupported("a sliding window spans padding")
 
     store = paged.attach(cache, engine.pool, mask[:, :past], embeddings.dtype)
-    last_only = bool(arguments.get(LAST_ONLY))
+    last_only = PREFILL in arguments
     hidden = _run(engine, store, embeddings, positions, mask[:, past:], started[:, past:], last_only)
     store.mask = mask
 

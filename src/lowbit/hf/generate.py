@@ -14,7 +14,7 @@ from transformers.generation import GenerateDecoderOnlyOutput
 from lowbit.engine import Engine, Span
 from lowbit.hf import cache as paged
 from lowbit.hf.families import Unsupported
-from lowbit.hf.forward import CACHE_NAME, LAST_ONLY
+from lowbit.hf.forward import CACHE_NAME, PREFILL
 from lowbit.hf.limits import check_positions
 from lowbit.hf.sampling import Sampler
 
@@ -75,7 +75,7 @@ def generate(
     arguments: dict[str, Any],
 ) -> Any:
     first = model._prefill(
-        input_ids, config, {**arguments, LAST_ONLY: True}, is_first_iteration=not config.is_assistant
+        input_ids, config, {**arguments, PREFILL: engine}, is_first_iteration=not config.is_assistant
     )
     logits, cache = first.logits[:, -1].to(torch.float32, copy=True), arguments[CACHE_NAME]
     decoding = Decoding(model, engine, cache, len(input_ids), arguments.get("position_ids"))
@@ -129,6 +129,18 @@ def generate(
     if not config.return_dict_in_generate:
         return sequences
     return GenerateDecoderOnlyOutput(sequences=sequences, scores=all_scores, logits=all_logits, **{CACHE_NAME: cache})
+
+
+def rehearse(model: Any) -> None:
+    """Generate two tokens, so that kernels are compiled and loaded before a caller waits for them."""
+    if not hasattr(model.base_model, "lowbit_fast_path") or model._forward_hooks or model._forward_pre_hooks:
+        return
+    ids, own = torch.zeros((1, 1), dtype=torch.int64, device=model.device), model.generation_config
+    model.generation_config = GenerationConfig(max_new_tokens=2, min_new_tokens=2, eos_token_id=1, pad_token_id=1)
+    try:
+        model.generate(ids, attention_mask=torch.ones_like(ids))
+    finally:
+        model.generation_config = own
 
 
 class Decoding:

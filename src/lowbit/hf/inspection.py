@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from lowbit.hf import families, targets
-from lowbit.hf.model import Conversion, conversion_of, fast_stacks, restore_class, warm_up
+from lowbit.hf.model import Conversion, conversion_of, fast_stacks, obstacle, restore_class
 from lowbit.hf.packed import PackedWeight, packed_bytes, uninstall, views
 
 
@@ -57,7 +57,7 @@ def report(model: nn.Module) -> Report:
 
 def _reason(model: nn.Module, conversion: Conversion | None) -> str:
     if fast_stacks(model):
-        return warm_up(model) or ""
+        return obstacle(model) or ""
     if conversion is None:
         return "the model has not been converted; call lowbit.optimize_model"
     if not conversion.fast_path:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import GenerationMixin, PreTrainedModel
+from transformers import DynamicCache, GenerationMixin, PreTrainedModel
 
 from lowbit.hf import families, forward, generate, tables
 from lowbit.hf.families import Unsupported
@@ -74,13 +74,13 @@ class FastStack(Subclassed):
     positional_names: tuple[str, ...]
 
     def stock_forward(self, *args: Any, **kwargs: Any) -> Any:
-        kwargs.pop(forward.LAST_ONLY, None)
+        kwargs.pop(forward.PREFILL, None)
         return self.stock_class.forward(self, *args, **kwargs)  # type: ignore[attr-defined]
 
     @torch.compiler.disable
     def routed_forward(self, args: tuple, kwargs: dict[str, Any]) -> Any:
         try:
-            engine = self.lowbit_fast_path.engine(self)
+            engine = kwargs.get(forward.PREFILL) or self.lowbit_fast_path.engine(self)
             return forward.forward(self, engine, dict(zip(self.positional_names, args), **kwargs))
         except Unsupported as reason:
             self.lowbit_fast_path.note(reason)
@@ -95,9 +95,17 @@ class LowBitModule(Subclassed):
     def _apply(self: Any, fn: Callable, recurse: bool = True) -> Any:
         for stack in fast_stacks(self):
             stack.lowbit_fast_path.forget()
+        home = next((view.device for *_, view in views(self)), None)
         with torch.inference_mode(False):
-            super()._apply(fn, recurse)  # type: ignore[misc]
-        warm_up(self)
+            try:
+                super()._apply(fn, recurse)  # type: ignore[misc]
+                warm_up(self)
+            except torch.OutOfMemoryError as error:
+                for stack in fast_stacks(self):
+                    stack.lowbit_fast_path.forget()
+                super()._apply(lambda x: x.to(home), recurse)  # type: ignore[misc]
+                size = f"{packed_bytes(self) / 2**30:.1f} GiB"
+                raise torch.OutOfMemoryError(f"The device has no room for the model's {size}. It is still on {home}.") from error
         return self
 
 
@@ -119,6 +127,15 @@ class LowBitPreTrainedModel(Subclassed):
 class LowBitGeneration(Subclassed):
     def _valid_auto_compile_criteria(self, *args: Any, **kwargs: Any) -> bool:
         return False  # the kernels are opaque to torch.compile, so it would only cost time
+
+    def _prepare_cache_for_generation(self: Any, config: Any, arguments: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        """A static cache is a means to speed, and the paged one is faster. Only a caller who gets it back can tell."""
+        kind, name = config.cache_implementation, forward.CACHE_NAME
+        is_ours_to_choose = kind in (None, "dynamic") or (kind == "static" and not config.return_dict_in_generate)
+        if is_ours_to_choose and config.use_cache and arguments.get(name) is None and isinstance(self.base_model, FastStack):
+            arguments[name] = DynamicCache()
+            return None
+        return super()._prepare_cache_for_generation(config, arguments, *args, **kwargs)  # type: ignore[misc]
 
     def _validate_generated_length(self: Any, config: Any, input_ids_length: int, *args: Any) -> None:
         if input_ids_length and not self.config.is_encoder_decoder:
@@ -180,8 +197,16 @@ def fast_stacks(model: nn.Module) -> list[FastStack]:
     return [module for module in model.modules() if isinstance(module, FastStack)]
 
 
-def warm_up(model: nn.Module) -> str | None:
-    """Record the steps now rather than in the first call. Gives the reason if they cannot be used."""
+def warm_up(model: Any) -> None:
+    """Do now what the first call would have to."""
+    if fast_stacks(model) and obstacle(model) is None and isinstance(model, GenerationMixin):
+        generate.rehearse(model)
+        for stack in fast_stacks(model):
+            stack.lowbit_fast_path.fallbacks.clear()
+
+
+def obstacle(model: nn.Module) -> str | None:
+    """Why the decoder stacks cannot use the fast path, if so. Records their steps if need be."""
     try:
         with torch.no_grad():
             for stack in fast_stacks(model):

@@ -69,8 +69,6 @@ class PackedWeight(nn.Module):
         return self.format.name
 
     def multiply(self, x: Tensor, expert: int) -> Tensor:
-        if x.device != self.device:
-            raise RuntimeError(f"The input is on {x.device}, but the model is on {self.device}. Move one of them.")
         if x.requires_grad and torch.is_grad_enabled():
             return _Differentiable.apply(x, self, expert)
         if not len(x):

@@ -12,7 +12,7 @@ from lowbit.backends.operations import Linear, Norm
 from lowbit.formats import Matrix, padded
 
 # An Intel core needs the hint to fill its bus. Zen 5's own prefetcher did 3 to 5% better without it.
-PREFETCH_BYTES = 0 if llvm.get_host_cpu_name().startswith("znver") else 1024
+PREFETCH_BYTES = 0 if llvm.get_host_cpu_name().startswith("znver") else 2048
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,78 @@
+"""The GPU backend: Triton kernels on the portable layout."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
+
+import torch
+import triton
+from torch import Tensor
+
+from lowbit.backends.base import Backend, Limits, Program, Step
+from lowbit.backends.gpu import launch
+from lowbit.backends.gpu.program import GpuProgram
+from lowbit.backends.gpu.target import Target
+from lowbit.backends.operations import CacheShape, Linear
+from lowbit.formats import Matrix, pad_columns
+
+
+class GpuBackend(Backend):
+    is_asynchronous = True
+
+    def __init__(self, device: torch.device, target: Target | None = None) -> None:
+        super().__init__(device)
+        self.target = target or Target.of(device)
+        self.name = f"gpu ({self.target.name})"
+
+    def selected(self) -> AbstractContextManager:
+        """Triton launches on the current device."""
+        return nullcontext() if self.target.is_interpreted else torch.accelerator.device_index(self.device.index)
+
+    @cached_property
+    def capture_stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self.device)
+
+    def linear(self, x: Tensor, linear: Linear) -> Tensor:
+        x = pad_columns(x).contiguous()
+        # Small calls give float32, and so share the kernels that a step has compiled already.
+        out = x.new_empty((len(x), linear.width), dtype=torch.float32 if len(x) <= launch.SPLIT_TOKENS else x.dtype)
+        with self.selected():
+            launch.linear(self.target, x, linear, None, out, add=False, arrivals=None)
+        return out
+
+    def lookup(self, table: Matrix, ids: Tensor) -> Tensor:
+        with self.selected():
+            return launch.lookup(self.target, table, ids.long().contiguous())[:, : table.columns]
+
+    def record(self, step: Step, width: int, cache: CacheShape) -> Program:
+        return GpuProgram(self, step, width)
+
+    def staged(self, numbers: list[int]) -> Tensor:
+        """In host memory that the device can copy from by itself."""
+        return torch.tensor(numbers, dtype=torch.int64, device="cpu", pin_memory=not self.target.is_interpreted)
+
+    def upload(self, numbers: list[int]) -> Tensor:
+        return self.staged(numbers).to(self.device, non_blocking=True)
+
+    def start_reading(self, tokens: Tensor) -> Callable[[], list[int]]:
+        if tokens.is_cpu:
+            return tokens.tolist
+        copy, done = tokens.to("cpu", non_blocking=True), torch.accelerator.current_stream(tokens.device).record_event()
+
+        def read() -> list[int]:
+            done.synchronize()
+            return copy.tolist()
+
+        return read
+
+    def measure_limits(self) -> Limits | None:
+        if self.device.type != "cuda":
+            return None
+        data = torch.ones(1 << 28, dtype=torch.float32, device=self.device)
+        square = torch.randint(-127, 128, (8192, 8192), dtype=torch.int8, device=self.device)
+        with self.selected():
+            read, multiply = (
+                triton.testing.do_bench(work, return_mode="min") / 1e3
+                for work in (data.sum, lambda: torch._int_mm(square, square.T))
+            )
+        return Limits(data.nbytes / read, 2 * 8192**3 / multiply)

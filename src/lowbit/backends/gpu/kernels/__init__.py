@@ -1,0 +1,1 @@
+"""The Triton kernels. None checks its bounds: the callers validate shapes, token ids and positions."""

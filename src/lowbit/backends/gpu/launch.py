@@ -1,0 +1,184 @@
+"""Launch the kernels on tensors."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from lowbit.backends.gpu import tiles
+from lowbit.backends.gpu.kernels import attention as attention_kernels
+from lowbit.backends.gpu.kernels import inputs, matmul
+from lowbit.backends.gpu.target import Target
+from lowbit.backends.operations import Attention, Linear, Norm, Rotary
+from lowbit.formats import Matrix, padded
+
+SPLIT_TOKENS = 64  # up to this many tokens, attention splits each one's context
+SPLITS = 16
+RUN_ROWS = 64
+
+
+def normalise(
+    target: Target,
+    x: Tensor,
+    norm: Norm | None,
+    out: Tensor,
+    scales: Tensor | None = None,
+    matrix: Matrix | None = None,
+) -> None:
+    size = next_power_of_2(x.shape[1])
+    target.launcher(inputs.prepare, len(x))(
+        x,
+        norm and norm.weight,
+        norm and norm.bias,
+        matrix and matrix.channel_scales,
+        out,
+        scales,
+        norm.eps if norm else 0.0,
+        WIDTH=norm.width if norm else x.shape[1],
+        COLUMNS=x.shape[1],
+        SIZE=size,
+        NIBBLES=matrix is not None and matrix.format.bits == 4,
+        num_warps=min(32 if target.ptx else 16, max(1, size // PREP)),
+    )
+
+
+PREP = 256
+
+
+def linear(
+    target: Target, x: Tensor, linear: Linear, norm: Norm | None, out: Tensor, add: bool, arrivals: Tensor | None
+) -> None:
+    """`arrivals` are zeroed counters that no other stream is using, if there are any to hand."""
+    matrix, tokens = linear.matrix, len(x)
+    prepared, scales = (
+        torch.empty_like(x, dtype=matrix.format.dtype or torch.int8),
+        x.new_empty(tokens, dtype=torch.float32),
+    )
+    normalise(target, x, norm, prepared, scales, matrix)
+    multiply(target, prepared, scales, linear, out, add, arrivals)
+
+
+def multiply(
+    target: Target, x: Tensor, scales: Tensor, linear: Linear, out: Tensor, add: bool, arrivals: Tensor | None
+) -> None:
+    matrix, format, tokens = linear.matrix, linear.matrix.format, len(x)
+    terms = (matrix.group_scales, matrix.row_scales, linear.bias, out, matrix.rows)
+    common = {
+        "COLUMNS": x.shape[1],
+        "BITS": format.bits,
+        "ACTIVATION": linear.activation,
+        "GATED": linear.gated,
+        "ADD": add,
+        "PTX": target.ptx,
+        "enable_fp_fusion": not format.is_integer,  # so that both kernels round alike
+    }
+    if tokens == 1 and matrix.codes.shape[1] <= tiles.MAX_ROW_BYTES:
+        shape, kind = tiles.for_one_token(matrix, target), format.dtype or torch.int32
+        target.launcher(matmul.one_token, matrix.rows // shape.rows)(
+            x.view(kind), scales, matrix.codes.view(kind), *terms,
+            ROWS=shape.rows, UNITS=shape.units, num_warps=shape.warps, **common,
+        )  # fmt: skip
+        return
+    tile, codes = tiles.for_many_tokens(matrix, tokens, target), matrix.codes.view(x.dtype)
+    count, partials = matrix.rows // tile.rows * cdiv(tokens, tile.tokens), None
+    if tile.splits > 1:
+        size = count * tile.splits * tile.tokens * tile.rows
+        partials = x.new_empty(size, dtype=torch.int32 if format.is_integer else torch.float32)
+        if arrivals is None or len(arrivals) < count:
+            arrivals = x.new_zeros(count, dtype=torch.int32)
+    widens = target.is_interpreted and format.dtype == torch.bfloat16
+    target.launcher(matmul.many_tokens, count, tile.splits)(
+        x, scales, codes, *terms, partials, arrivals if tile.splits > 1 else None, tokens,
+        ROWS=tile.rows, TOKENS=tile.tokens, DEPTH=tile.depth // codes.itemsize, SPLITS=tile.splits,
+        WEIGHTS_LEFT=tile.weights_left, PRECISION="widened" if widens else "tf32x3" if target.ptx and format.bits == 32 else "ieee",
+        num_warps=tile.warps, num_stages=tile.stages, **common,
+    )  # fmt: skip
+
+
+class Placement(NamedTuple):
+    """A batch's lists, on the device and padded."""
+
+    positions: Tensor
+    slots: Tensor
+    visible: Tensor
+    tables: Tensor
+    kept: Tensor
+    runs: Tensor
+
+
+def run_tokens(attention: Attention) -> int:
+    return max(1, RUN_ROWS // (attention.heads // attention.kv_heads))
+
+
+ATT_WARPS, ATT_STAGES, PRE_WARPS, PRE_STAGES, FUSE = 4, 1, 4, 2, True
+
+
+def attention(
+    target: Target, qkv: Tensor, attention: Attention, layer: int, turns: Tensor | None, batch: Placement
+) -> Tensor:
+    tokens, heads, head_dim = len(qkv), attention.heads, attention.head_dim
+    group, width, window = heads // attention.kv_heads, max(16, next_power_of_2(head_dim)), attention.window or 1 << 30
+    out = (qkv.new_zeros if heads * head_dim % 64 else qkv.new_empty)((tokens, padded(heads * head_dim)))
+    key_norm, query_norm = attention.key_norm, attention.query_norm
+    keys = (qkv, qkv if turns is None else turns, key_norm and key_norm.weight, key_norm.eps if key_norm else 0.0)
+    keys += (batch.slots, batch.tables, layer)
+    layout = {
+        "STRIDE": qkv.shape[1],
+        "KEY_COLUMN": attention.key_column,
+        "VALUE_COLUMN": attention.value_column,
+        "KV_HEADS": attention.kv_heads,
+        "HEAD_DIM": head_dim,
+        "WIDTH": width,
+        "PAIRS": 0 if turns is None else turns.shape[1] // 2,
+        "enable_fp_fusion": False,  # so that a key is the same whichever kernel stores it
+    }
+    if tokens > 1 or not FUSE:
+        target.launcher(attention_kernels.store, tokens, attention.kv_heads)(*keys, num_warps=1, **layout)
+    queries = (query_norm and query_norm.weight, batch.visible, batch.runs, window, attention.scale * math.log2(math.e))
+    layout |= {"GROUP": group, "OUT_STRIDE": out.shape[1], "STORES": tokens == 1 and FUSE, "PTX": target.ptx}
+    if tokens > SPLIT_TOKENS:
+        target.launcher(attention_kernels.attend, len(batch.runs) - 1, attention.kv_heads)(
+            *keys, *queries, out, None, ROWS=next_power_of_2(run_tokens(attention) * group), SPLITS=1,
+            num_warps=PRE_WARPS, num_stages=PRE_STAGES if target.is_hopper or width <= 64 else 1, **layout,
+        )  # fmt: skip
+        return out
+    sums, totals = qkv.new_empty((tokens, heads, SPLITS, width)), qkv.new_empty((tokens, heads, SPLITS, 2))
+    target.launcher(attention_kernels.attend, tokens, attention.kv_heads, SPLITS)(
+        *keys,
+        *queries,
+        sums,
+        totals,
+        ROWS=max(16, next_power_of_2(group)),
+        SPLITS=SPLITS,
+        num_warps=ATT_WARPS,
+        num_stages=ATT_STAGES,
+        **layout,
+    )
+    target.launcher(attention_kernels.merge, tokens, heads)(
+        sums, totals, batch.visible, window, out,
+        HEAD_DIM=head_dim, WIDTH=width, OUT_STRIDE=out.shape[1], SPLITS=SPLITS, num_warps=1,
+    )  # fmt: skip
+    return out
+
+
+def angles(target: Target, positions: Tensor, rotary: Rotary) -> Tensor:
+    pairs = len(rotary.frequencies)
+    out = rotary.frequencies.new_empty((len(positions), 2 * pairs))
+    target.launcher(inputs.angles, len(positions))(
+        positions, rotary.frequencies, rotary.scale, out, PAIRS=pairs, SIZE=next_power_of_2(pairs), num_warps=2
+    )
+    return out
+
+
+def lookup(target: Target, table: Matrix, ids: Tensor) -> Tensor:
+    columns, size = padded(table.columns), 512
+    out, codes = (
+        ids.new_empty((len(ids), columns), dtype=torch.float32),
+        table.codes.view(table.format.dtype or torch.uint8),
+    )
+    target.launcher(inputs.lookup, len(ids), cdiv(columns, size))(
+        ids, codes, table.row_scales, table.channel_scales, out, table.parts[0] - 1, COLUMNS=columns, SIZE=size
+    )
+    return out

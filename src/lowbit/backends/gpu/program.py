@@ -1,0 +1,182 @@
+"""Run a step as launches over a padded batch, captured as one CUDA graph per size."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+from lowbit.backends.base import Program, Step
+from lowbit.backends.gpu import launch
+from lowbit.backends.gpu.launch import Placement
+from lowbit.backends.gpu.target import Target
+from lowbit.backends.operations import Attention, Batch, Linear, Norm, Rotary
+from lowbit.formats import Matrix, pad_columns, padded
+
+if TYPE_CHECKING:
+    from lowbit.backends.gpu import GpuBackend
+
+SIZES = (1, 16, 32, 64, 128, 256, 384, 512, 640, 768, 1024)
+RESULT_BYTES = 96 << 20  # bounds the tokens of a step that gives logits
+SPARE_RUNS = 16
+
+
+class Shape(NamedTuple):
+    """A batch's padded sizes."""
+
+    tokens: int
+    kept: int
+    runs: int
+
+
+class GpuProgram(Program):
+    def __init__(self, backend: "GpuBackend", step: Step, width: int) -> None:
+        self._backend, self._step, self._width = backend, step, width
+        self.max_tokens = max(size for size in SIZES if size <= 64 or 4 * size * width <= RESULT_BYTES)
+        self._table = torch.zeros(
+            len(Placement._fields) * (self.max_tokens + 2), dtype=torch.int64, device=backend.device
+        )
+        self._arrivals = torch.zeros(1 << 14, dtype=torch.int32, device=backend.device)
+        self._graphs: dict[Shape, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+        needs = Needs()
+        step(needs)
+        self._run_tokens = needs.run_tokens
+        self._inputs = torch.zeros(
+            (self.max_tokens, *needs.input_shape), dtype=needs.input_dtype, device=backend.device
+        )
+
+    def warm_up(self) -> None:
+        if self._backend.device.type != "cuda":
+            return
+        with self._backend.selected():
+            self.compile()
+            self._capture()
+
+    def compile(self) -> None:
+        """All the kernels at once, on several cores."""
+        target = replace(self._backend.target, only_compiles=True)
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool, triton.AsyncCompileMode(pool):
+            for shape in self._usual_shapes():
+                self._launch(shape, target)
+
+    def _usual_shapes(self) -> list[Shape]:
+        """The largest first, so that the others reuse its memory."""
+        sizes = [size for size in reversed(SIZES) if size <= self.max_tokens]
+        return list(dict.fromkeys(self._shape(size, kept, 1) for size in sizes for kept in (size, 1)))
+
+    def _capture(self) -> None:
+        stream, pool = self._backend.capture_stream, torch.cuda.graph_pool_handle()
+        stream.wait_stream(torch.cuda.current_stream(self._backend.device))
+        with torch.cuda.stream(stream):
+            for shape in self._usual_shapes():
+                self._write(Batch([], [], [], [0], [], []), shape)
+                self._launch(shape)  # loads the kernels, which a capture cannot do
+                graph = torch.cuda.CUDAGraph()
+                graph.capture_begin(pool, capture_error_mode="thread_local")
+                try:
+                    result = self._launch(shape)
+                finally:
+                    graph.capture_end()
+                graph.replay()  # the first replay uploads it
+                self._graphs[shape] = graph, result
+        stream.synchronize()
+        torch.cuda.empty_cache()
+
+    def __call__(self, batch: Batch, inputs: Tensor) -> Tensor:
+        tokens, kept = len(batch.positions), len(batch.kept)
+        shape = self._shape(tokens, kept, len(batch.tables))
+        with self._backend.selected():
+            self._write(batch, shape)
+            self._inputs[:tokens].copy_(inputs)
+            if shape in self._graphs:
+                graph, result = self._graphs[shape]
+                graph.replay()
+            else:
+                result = self._launch(shape)
+        return result[:kept, : self._width]
+
+    def _shape(self, tokens: int, kept: int, sequences: int) -> Shape:
+        size = next(size for size in SIZES if size >= tokens)
+        runs = size // self._run_tokens + SPARE_RUNS if size > 256 and sequences <= SPARE_RUNS else size
+        return Shape(
+            size, 1 if kept <= 1 and size > launch.SPLIT_TOKENS else size, runs if size > launch.SPLIT_TOKENS else 0
+        )
+
+    def _write(self, batch: Batch, shape: Shape) -> None:
+        """Padding tokens are not stored and see nothing, and padding runs are empty."""
+        runs = batch.run_starts(self._run_tokens) if shape.runs else []
+        lists = (batch.positions, batch.slots, batch.visible, batch.table_addresses(), batch.kept, runs)
+        numbers: list[int] = []
+        for values, filler in zip(lists, (0, -1, 0, 0, 0, batch.starts[-1])):
+            numbers += values + [filler] * (_stride(shape) - len(values))
+        self._table[: len(numbers)].copy_(self._backend.staged(numbers), non_blocking=True)
+
+    def _launch(self, shape: Shape, target: Target | None = None) -> Tensor:
+        lengths = (*[shape.tokens] * 4, shape.kept, shape.runs + 1)
+        batch = Placement(*(self._table[index * _stride(shape) :][:length] for index, length in enumerate(lengths)))
+        with torch.autocast(self._backend.device.type, enabled=False):
+            return self._step(
+                GpuOperations(target or self._backend.target, batch, self._inputs[: shape.tokens], self._arrivals)
+            )
+
+
+def _stride(shape: Shape) -> int:
+    """Of the table's lists. Triton compiles anew for a pointer that is not aligned to 16 bytes."""
+    return padded(shape.tokens + 1, 2)
+
+
+class Needs:
+    """Runs a step on nothing, to learn what its input is and how attention cuts runs."""
+
+    input_shape: tuple[int, ...] = ()
+    input_dtype = torch.int64
+    run_tokens = launch.RUN_ROWS
+
+    def embeddings(self, width: int) -> None:
+        self.input_shape, self.input_dtype = (width,), torch.float32
+
+    def attention(self, qkv: None, attention: Attention, layer: int) -> None:
+        self.run_tokens = min(self.run_tokens, launch.run_tokens(attention))
+
+    def _ignore(self, *args: object, **kwargs: object) -> None:
+        pass
+
+    lookup = add_positions = linear = norm = keep = _ignore
+
+
+class GpuOperations:
+    """What happens once a step is left to torch."""
+
+    def __init__(self, target: Target, batch: Placement, inputs: Tensor, arrivals: Tensor) -> None:
+        self._target, self._batch, self._inputs, self._arrivals = target, batch, inputs, arrivals
+        self._turns: dict[Rotary | None, Tensor | None] = {None: None}
+
+    def embeddings(self, width: int) -> Tensor:
+        return pad_columns(self._inputs).clone()
+
+    def lookup(self, table: Matrix) -> Tensor:
+        return launch.lookup(self._target, table, self._inputs)
+
+    def add_positions(self, x: Tensor, table: Tensor) -> Tensor:
+        return x.add_(table[self._batch.positions])
+
+    def keep(self, x: Tensor) -> Tensor:
+        return x if len(x) == 1 else x.index_select(0, self._batch.kept)
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        out = torch.empty_like(x)
+        launch.normalise(self._target, x, norm, out)
+        return out
+
+    def linear(self, x: Tensor, linear: Linear, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
+        out = x.new_empty((len(x), linear.width)) if residual is None else residual
+        launch.linear(self._target, x, linear, norm, out, residual is not None, self._arrivals)
+        return out
+
+    def attention(self, qkv: Tensor, attention: Attention, layer: int) -> Tensor:
+        rotary = attention.rotary
+        if rotary is not None and rotary not in self._turns:
+            self._turns[rotary] = launch.angles(self._target, self._batch.positions, rotary)
+        return launch.attention(self._target, qkv, attention, layer, self._turns[rotary], self._batch)

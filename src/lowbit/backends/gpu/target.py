@@ -1,0 +1,34 @@
+"""What a GPU can do, and so which form of the kernels it gets."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import triton
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    ptx: bool = False  # NVIDIA's inline assembly
+    overlap: bool = False  # dependent launch
+    is_hopper: bool = False  # the tile table was measured and checked on this generation
+    processors: int = 64
+    is_interpreted: bool = False
+    only_compiles: bool = False
+
+    @staticmethod
+    def of(device: torch.device) -> "Target":
+        properties = torch.get_device_module(device).get_device_properties(device)
+        if device.type != "cuda" or torch.version.hip:
+            return Target(f"{properties.name}, portable form")
+        return Target.nvidia(properties.name, properties.major, properties.multi_processor_count)
+
+    @staticmethod
+    def nvidia(name: str, generation: int, processors: int) -> "Target":
+        return Target(name, ptx=True, overlap=generation >= 9, is_hopper=generation == 9, processors=processors)
+
+    def launcher(self, kernel: triton.JITFunction, *grid: int) -> Callable[..., None]:
+        overlap = {"launch_pdl": True} if self.overlap else {}
+        return partial(kernel.run, grid=grid, warmup=self.only_compiles, OVERLAP=self.overlap, **overlap)

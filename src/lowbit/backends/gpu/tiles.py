@@ -1,0 +1,92 @@
+"""The tile shapes of the matmuls.
+
+Triton 3.6 has given wrong sums for some shapes without any error, so there is a short table and no autotuning.
+tests/test_gpu_tiles.py checks each entry on a real card.
+"""
+
+from typing import NamedTuple
+
+from triton import cdiv, next_power_of_2
+
+from lowbit.backends.gpu.target import Target
+from lowbit.formats import PAD, Matrix
+
+MAX_ROW_BYTES = 64 << 10  # of what the one-token kernel can hold
+
+
+class RowTile(NamedTuple):
+    rows: int
+    units: int
+    warps: int
+
+
+class Tile(NamedTuple):
+    tokens: int
+    rows: int
+    depth: int  # bytes of each row's codes
+    splits: int  # at most
+    weights_left: bool  # Hopper can then multiply codes straight from the registers that decoded them
+    warps: int
+    stages: int
+
+
+# The fastest on an H100 for Llama-3-8B's matmuls: for up to 16, 32 and 64 tokens, for one wave of large tiles, and
+# for several waves.
+HOPPER_NIBBLES = (
+    Tile(16, 64, 256, 4, True, 4, 3),
+    Tile(32, 64, 128, 4, True, 4, 4),
+    Tile(64, 64, 128, 4, True, 4, 4),
+    Tile(128, 128, 128, 1, True, 8, 3),
+    Tile(128, 128, 64, 1, True, 4, 4),
+)
+HOPPER_WIDER = (
+    Tile(16, 64, 256, 4, True, 4, 4),
+    Tile(32, 64, 256, 2, True, 4, 4),
+    Tile(64, 64, 256, 2, True, 4, 4),
+    Tile(128, 128, 128, 1, True, 8, 4),
+    Tile(128, 128, 128, 1, True, 8, 4),
+)
+# Not tuned. Each fits 64 KB of shared memory.
+OTHERS = (
+    Tile(16, 64, 128, 4, False, 4, 3),
+    Tile(32, 64, 128, 4, False, 4, 3),
+    Tile(64, 64, 64, 4, False, 4, 3),
+    Tile(128, 64, 64, 1, False, 4, 2),
+    Tile(128, 128, 64, 1, False, 8, 2),
+)
+
+
+def for_one_token(matrix: Matrix, target: Target) -> RowTile:
+    """About 8 loads of 16 bytes a thread."""
+    units = next_power_of_2(matrix.codes.shape[1] // 16)
+    warps = min(16, max(2, units // 64))
+    return RowTile(PAD if target.is_interpreted else min(16, max(2, 8 * 32 * warps // units)), units, warps)
+
+
+def table_for(bits: int, target: Target) -> tuple[Tile, ...]:
+    return OTHERS if bits == 32 or not target.is_hopper else HOPPER_NIBBLES if bits == 4 else HOPPER_WIDER
+
+
+def for_many_tokens(matrix: Matrix, tokens: int, target: Target) -> Tile:
+    *small, one_wave, waves = table_for(matrix.format.bits, target)
+    large = cdiv(matrix.rows, one_wave.rows) * cdiv(tokens, one_wave.tokens)
+    if tokens <= small[-1].tokens or 2 * large < target.processors:
+        tile = next((tile for tile in small if tokens <= tile.tokens), small[-1])
+    else:
+        tile = one_wave if large <= target.processors else waves
+    splits, count = tile.splits, matrix.rows // tile.rows * cdiv(tokens, tile.tokens)
+    while splits > 1 and count * splits > 2 * target.processors:
+        splits //= 2
+    return fitted(tile._replace(splits=splits), matrix)
+
+
+def fitted(tile: Tile, matrix: Matrix) -> Tile:
+    """Shrink a tile until it divides the matrix."""
+    length, depth, splits = matrix.codes.shape[1], tile.depth, tile.splits
+    while length % depth:
+        depth //= 2
+    while length % (depth * splits):
+        splits //= 2
+    if matrix.rows % tile.rows:
+        tile = tile._replace(rows=PAD, warps=4)
+    return tile._replace(depth=depth, splits=splits)
