@@ -2,7 +2,7 @@
 
     python peer_worker.py RUNTIME MODEL FOLDER THREADS [FORMAT]
 
-A request is a JSON line [prompt ids, tokens to decode]. The reply is [seconds to the first token, seconds for the rest].
+A request is a JSON line [prompt ids, tokens to decode]. The reply is the seconds for [the first, the rest].
 llama.cpp's and OpenVINO's files are made in FOLDER on first use.
 """
 

@@ -116,9 +116,8 @@ def main():
             print(f"{runtime}: {workers[runtime].version}", flush=True)
         rates = measure(workers, arguments.long, arguments.rounds)
 
-    print(
-        f"\n| Tokens/s, {threads} threads | {' | '.join(workers)} | lowbit / best peer |\n|{'---|' * (len(workers) + 2)}"
-    )
+    print(f"\n| Tokens/s, {threads} threads | {' | '.join(workers)} | lowbit / best peer |")
+    print("|---" * (len(workers) + 2) + "|")
     for work, row in rates.items():
         ratio = row["lowbit"] / max(row[peer] for peer in arguments.peers)
         print(f"| {work} | {' | '.join(f'{rate:,.1f}' for rate in row.values())} | {ratio:.2f} |")

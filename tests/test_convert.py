@@ -15,7 +15,9 @@ import lowbit
 from lowbit.transformers import AutoModelForCausalLM
 
 
-@pytest.mark.parametrize("kind", ["gemma2", "gpt_neox", "opt", "falcon", "phi3", "mixtral", "qwen2_moe", "gpt_oss", "mamba"])
+@pytest.mark.parametrize(
+    "kind", ["gemma2", "gpt_neox", "opt", "falcon", "phi3", "mixtral", "qwen2_moe", "gpt_oss", "mamba"]
+)
 def test_other_architectures_run_on_the_general_tier(kind):
     shape = {"falcon": {"num_kv_heads": 2}, "opt": {"ffn_dim": 64, "word_embed_proj_dim": 96}}.get(kind, {})
     experts = {"num_local_experts": 4, "num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 40}
@@ -31,7 +33,9 @@ def test_other_architectures_run_on_the_general_tier(kind):
 
 def test_an_encoder_decoder_and_a_classifier():
     ids = prompt(2, 9)
-    t5 = build("t5", transformers.AutoModelForSeq2SeqLM, d_kv=16, d_ff=64, num_decoder_layers=2, decoder_start_token_id=0)
+    t5 = build(
+        "t5", transformers.AutoModelForSeq2SeqLM, d_kv=16, d_ff=64, num_decoder_layers=2, decoder_start_token_id=0
+    )
     bert = build("bert", transformers.AutoModelForSequenceClassification)
     for model, inputs in ((t5, {"decoder_input_ids": ids}), (bert, {})):
         lowbit.optimize_model(model)
@@ -153,7 +157,12 @@ def test_inference_mode_and_autocast_change_nothing():
 
 def test_a_weight_cannot_be_changed_in_place():
     layer = converted()[0].lm_head
-    for change in (layer.weight.zero_, layer.weight.data.zero_, lambda: layer.weight.__iadd__(1), lambda: nn.init.normal_(layer.weight)):
+    for change in (
+        layer.weight.zero_,
+        layer.weight.data.zero_,
+        lambda: layer.weight.__iadd__(1),
+        lambda: nn.init.normal_(layer.weight),
+    ):
         with pytest.raises(RuntimeError, match="cannot be changed in place"):
             change()
 
@@ -177,7 +186,10 @@ def test_a_damaged_weight_is_named_and_the_model_is_left_alone(name, value, tmp_
     model = build()
     model.get_parameter(name).data.view(-1)[5] = value
     model.save_pretrained(tmp_path)
-    for attempt in (lambda: lowbit.optimize_model(model), lambda: AutoModelForCausalLM.from_pretrained(tmp_path, load_in_4bit=True)):
+    for attempt in (
+        lambda: lowbit.optimize_model(model),
+        lambda: AutoModelForCausalLM.from_pretrained(tmp_path, load_in_4bit=True),
+    ):
         with pytest.raises(ValueError, match=f"{name} holds NaN or infinity"):
             attempt()
     assert list(model.state_dict()) == list(build().state_dict())
@@ -190,7 +202,10 @@ def test_loading_gives_what_converting_gives(kind, tmp_path):
     stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
     assert loaded.dtype == torch.float32
     assert torch.equal(loaded(ids).logits, lowbit.optimize_model(stock)(ids).logits)
-    assert AutoModelForCausalLM.from_pretrained(tmp_path, load_in_4bit=True, torch_dtype=torch.float16).dtype == torch.float16
+    assert (
+        AutoModelForCausalLM.from_pretrained(tmp_path, load_in_4bit=True, torch_dtype=torch.float16).dtype
+        == torch.float16
+    )
 
 
 def test_bad_arguments_are_named(tmp_path):

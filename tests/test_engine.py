@@ -20,7 +20,9 @@ SHAPES = {
 }
 
 
-def engine_for(backend, heads, kv_heads, head_dim, name="fp32", window=None, head_norms=False, centred=False, pairs=None):
+def engine_for(
+    backend, heads, kv_heads, head_dim, name="fp32", window=None, head_norms=False, centred=False, pairs=None
+):
     generator, device = torch.Generator().manual_seed(0), backend.device
 
     def noise(*shape):
@@ -28,7 +30,9 @@ def engine_for(backend, heads, kv_heads, head_dim, name="fp32", window=None, hea
 
     def linear(parts, columns, format=name, **options):
         weights = [noise(rows, columns) / columns**0.5 for rows in parts]
-        matrix = reference_for(backend).quantize(weights, formats.resolve(format), transform.random_signs(columns, device))
+        matrix = reference_for(backend).quantize(
+            weights, formats.resolve(format), transform.random_signs(columns, device)
+        )
         return Linear(backend.pack(matrix), **options)
 
     def norm(width, centred=centred):
@@ -40,7 +44,9 @@ def engine_for(backend, heads, kv_heads, head_dim, name="fp32", window=None, hea
     def layer():
         qkv = linear([heads * head_dim, kv_heads * head_dim, kv_heads * head_dim], WIDTH)
         norms = [norm(head_dim, False), norm(head_dim, False)] if head_norms else []
-        attention = Attention(heads, kv_heads, head_dim, *qkv.matrix.starts[1:3], head_dim**-0.5, window, rotary, *norms)
+        attention = Attention(
+            heads, kv_heads, head_dim, *qkv.matrix.starts[1:3], head_dim**-0.5, window, rotary, *norms
+        )
         mlp = linear([100, 100], WIDTH, activation="silu", gated=True), linear([WIDTH], 100)
         return Layer(norm(WIDTH), qkv, attention, linear([WIDTH], heads * head_dim), norm(WIDTH), *mlp)
 
@@ -73,6 +79,7 @@ def test_steps_match_the_reference(name, shape):
                 engine.hidden_states([padded], x[:4].to(backend.device)),
                 feed(engine, [short, long], [x[293:294], x[294:299]]),
                 engine.logits([Span(long, [295]), Span(short, [9])], torch.tensor([89, 4], device=backend.device)),
+                feed(engine, [long], [x[:1]]),
                 *long.read(1),
             ]
         )

@@ -30,7 +30,9 @@ def test_8_bits_are_close_to_the_original(kind):
 
 
 def test_a_wrong_description_is_caught_at_load(monkeypatch):
-    monkeypatch.setattr(families, "Rotary", lambda frequencies, scale, real=families.Rotary: real(frequencies * 0, scale))
+    monkeypatch.setattr(
+        families, "Rotary", lambda frequencies, scale, real=families.Rotary: real(frequencies * 0, scale)
+    )
     (model, twin), ids = converted(), prompt(1, 20)
     assert "layer 0 does not compute" in lowbit.report(model).reason
     assert error(model(ids).logits, twin(ids).logits) < 0.05

@@ -86,7 +86,9 @@ def test_a_returned_cache_continues_the_conversation(pair):
     for model in pair:
         first = run(model, input_ids=more)
         assert cache_of(first).get_seq_length() == first.sequences.shape[1] - 1
-        results.append(run(model, input_ids=torch.cat([first.sequences, more], 1), **with_cache(cache_of(first))).sequences)
+        results.append(
+            run(model, input_ids=torch.cat([first.sequences, more], 1), **with_cache(cache_of(first))).sequences
+        )
     assert torch.equal(*results)
 
 

@@ -20,7 +20,10 @@ def test_padded_prefill_and_decode_match_the_twin(kind, low_bit, most):
     mask[0, :390], mask[1, :37] = 0, 0
     expected = lowbit.dequantize(model)(ids, attention_mask=mask).logits
     output = model(ids[:, :395], attention_mask=mask[:, :395])
-    steps = [model(ids[:, [at]], attention_mask=mask[:, : at + 1], **with_cache(cache_of(output))).logits for at in range(395, 400)]
+    steps = [
+        model(ids[:, [at]], attention_mask=mask[:, : at + 1], **with_cache(cache_of(output))).logits
+        for at in range(395, 400)
+    ]
     assert error(output.logits[mask[:, :395] > 0], expected[:, :395][mask[:, :395] > 0]) < most
     assert error(torch.cat(steps, 1), expected[:, 395:]) < most
     assert lowbit.report(model).backend.startswith("gpu") and lowbit.report(model).fast_path and not fallbacks(model)
@@ -29,10 +32,16 @@ def test_padded_prefill_and_decode_match_the_twin(kind, low_bit, most):
 @pytest.mark.parametrize(("low_bit", "most"), [("sym_int4", 0.05), ("sym_int8", 0.05), ("bf16", 0.02)])
 def test_a_layer_of_llama_3_8b_with_a_long_context(low_bit, most):
     shape = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
-    config = transformers.LlamaConfig(**shape, num_hidden_layers=2, vocab_size=4000, max_position_embeddings=8192, initializer_range=0.015)
+    config = transformers.LlamaConfig(
+        **shape, num_hidden_layers=2, vocab_size=4000, max_position_embeddings=8192, initializer_range=0.015
+    )
     with torch.device("cuda"):
         model = lowbit.optimize_model(transformers.LlamaForCausalLM(config), low_bit)
-    ids, cache, sizes = prompt(1, 7000).cuda(), transformers.DynamicCache(), [5000, 1, 7, 30, 64, 100, 200, 300, 512, 785, 1]
+    ids, cache, sizes = (
+        prompt(1, 7000).cuda(),
+        transformers.DynamicCache(),
+        [5000, 1, 7, 30, 64, 100, 200, 300, 512, 785, 1],
+    )
     with torch.no_grad():
         expected = lowbit.dequantize(model)(ids).logits
     for piece, wanted in zip(ids.split(sizes, 1), expected.split(sizes, 1)):
@@ -49,7 +58,9 @@ def test_batched_decoding_and_drafts_give_a_row_s_own_logits():
     assert torch.equal(decode(1, 1), decode(20, 1)) and torch.equal(decode(1, 1), decode(1, 6))
 
 
-@pytest.mark.parametrize("options", [{}, {"do_sample": True, "top_p": 0.9}, {"eos_token_id": list(range(3, 30))}, {"num_beams": 2}])
+@pytest.mark.parametrize(
+    "options", [{}, {"do_sample": True, "top_p": 0.9}, {"eos_token_id": list(range(3, 30))}, {"num_beams": 2}]
+)
 def test_generate_gives_what_transformers_own_loop_gives(options):
     model, ids, results = converted()[0].cuda(), prompt(3, 9).cuda(), []
     for _ in range(2):
@@ -71,13 +82,17 @@ def test_moving_there_and_back_loses_nothing():
 def test_the_embedding_can_stay_on_the_host(tmp_path):
     build("mistral").save_pretrained(tmp_path)
     ids, options = prompt(1, 9).cuda(), {"load_in_4bit": True, "device_map": "cuda"}
-    whole, split = (AutoModelForCausalLM.from_pretrained(tmp_path, **options, cpu_embedding=flag) for flag in (False, True))
+    whole, split = (
+        AutoModelForCausalLM.from_pretrained(tmp_path, **options, cpu_embedding=flag) for flag in (False, True)
+    )
     assert split.model.embed_tokens.weight_packed.storage.matrix.device.type == "cpu"
     assert error(split(ids).logits, whole(ids).logits) < 0.03
     assert split.generate(ids, max_new_tokens=4, min_new_tokens=4).shape == (1, 13) and not fallbacks(split)
 
 
-@pytest.mark.parametrize("spread", [{"device_map": {"": 0, "model.layers.1": "cpu"}}, {"device_map": "auto", "max_memory": {0: 60_000}}])
+@pytest.mark.parametrize(
+    "spread", [{"device_map": {"": 0, "model.layers.1": "cpu"}}, {"device_map": "auto", "max_memory": {0: 60_000}}]
+)
 def test_a_model_spread_over_devices_runs_on_the_general_tier(spread, tmp_path):
     build().save_pretrained(tmp_path)
     model, ids = AutoModelForCausalLM.from_pretrained(tmp_path, load_in_low_bit="sym_int8", **spread), prompt(1, 9)
@@ -96,7 +111,9 @@ def test_the_model_survives_running_out_of_memory():
     model, ids = converted(head_dim=128)[0].cuda(), prompt(1, 9).cuda()
     expected, many = model.generate(ids, max_new_tokens=5), prompt(4000, 2).cuda()
     torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + (64 << 20)) / torch.cuda.mem_get_info()[1])
+    torch.cuda.set_per_process_memory_fraction(
+        (torch.cuda.memory_reserved() + (64 << 20)) / torch.cuda.mem_get_info()[1]
+    )
     try:
         with pytest.raises(torch.OutOfMemoryError, match="no room for more of the KV cache"):
             model.generate(many, max_new_tokens=5)

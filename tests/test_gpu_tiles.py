@@ -1,4 +1,4 @@
-"""Every tile shape that ships: that it builds for each NVIDIA generation, and on a real card that its sums are right."""
+"""Every tile shape that ships: that it builds for each NVIDIA generation, and is right on a real card."""
 
 import os
 import subprocess
@@ -24,7 +24,16 @@ tiles = pytest.importorskip("lowbit.backends.gpu.tiles")
 def test_each_tile_with_short_and_long_loops(name, format, entry, monkeypatch):
     backend = backend_named(name)
     listed = tiles.table_for(format.bits, backend.target)[entry]
-    for columns, rows, splits in [(64, 128, 1), (192, 192, 1), (384, 128, 1), (512, 128, 1), (512, 128, 2), (1024, 64, 4), (4096, 1024, 1), (4096, 1024, 4)]:
+    for columns, rows, splits in [
+        (64, 128, 1),
+        (192, 192, 1),
+        (384, 128, 1),
+        (512, 128, 1),
+        (512, 128, 2),
+        (1024, 64, 4),
+        (4096, 1024, 1),
+        (4096, 1024, 4),
+    ]:
         tile = listed._replace(splits=min(splits, listed.splits))
         monkeypatch.setattr(tiles, "for_many_tokens", lambda matrix, *_, tile=tile: tiles.fitted(tile, matrix))
         matrix = backend.quantize([torch.randn(rows, columns)], format, transform.random_signs(columns, backend.device))
@@ -40,4 +49,13 @@ def test_a_whole_step_builds_without_the_card(capability):
     script = Path(__file__).with_name("build_for_gpu.py")
     built = subprocess.run([sys.executable, script, str(capability)], env=environment, capture_output=True, text=True)
     assert built.returncode == 0, built.stderr
-    assert set(built.stdout.split()) >= {"one_token", "many_tokens", "prepare", "lookup", "angles", "store", "attend", "merge"}
+    assert set(built.stdout.split()) >= {
+        "one_token",
+        "many_tokens",
+        "prepare",
+        "lookup",
+        "angles",
+        "store",
+        "attend",
+        "merge",
+    }

@@ -14,7 +14,9 @@ from lowbit.formats import transform
 
 pytestmark = pytest.mark.parametrize("backend", NAMES, indirect=True)
 each_format = pytest.mark.parametrize("format", formats.FORMATS.values(), ids=formats.FORMATS)
-integer_formats = pytest.mark.parametrize("format", [f for f in formats.FORMATS.values() if f.is_integer], ids=lambda f: f.name)
+integer_formats = pytest.mark.parametrize(
+    "format", [f for f in formats.FORMATS.values() if f.is_integer], ids=lambda f: f.name
+)
 
 
 @pytest.fixture

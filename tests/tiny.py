@@ -1,5 +1,6 @@
 """Tiny random models whose logits depend on every part of them."""
 
+import tokenizers
 import torch
 import transformers
 
@@ -63,8 +64,22 @@ def cache_of(output):
 
 
 def with_cache(cache):
-    return {"cache" if "cache" in transformers.modeling_outputs.CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values": cache}
+    return {
+        "cache"
+        if "cache" in transformers.modeling_outputs.CausalLMOutputWithPast.__dataclass_fields__
+        else "past_key_values": cache
+    }
 
 
 def fallbacks(model):
     return [note for note in lowbit.report(model).notes if note.startswith("fell back")]
+
+
+def save_with_tokenizer(model, folder):
+    """Token i is the word "wi"."""
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(VOCABULARY)}, "w0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    template = "{% for m in messages %}w3 {{ m.content }} w4 {% endfor %}w3"
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template).save_pretrained(folder)
+    model.save_pretrained(folder)
+    return folder

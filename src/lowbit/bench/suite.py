@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-
 import torch
 
 from lowbit import backends
@@ -42,8 +41,9 @@ class Result:
             f"{rate:,.1f} tokens/s" for rate in (self.prefill_tokens_per_second, self.decode_tokens_per_second)
         )
         if self.memory_bytes_per_second and self.integer_operations_per_second:
-            prefill += f", {self.prefill_share_of_integer_peak:.0%} of the integer peak of {self.integer_operations_per_second / 1e9:,.0f} GOP/s"
-            decode += f", {self.decode_share_of_memory_rate:.0%} of the memory rate of {self.memory_bytes_per_second / 1e9:,.1f} GB/s"
+            peak, rate = self.integer_operations_per_second / 1e9, self.memory_bytes_per_second / 1e9
+            prefill += f", {self.prefill_share_of_integer_peak:.0%} of the integer peak of {peak:,.0f} GOP/s"
+            decode += f", {self.decode_share_of_memory_rate:.0%} of the memory rate of {rate:,.1f} GB/s"
         rows = {
             "backend": f"{self.backend}, {self.threads} threads, {'fast path' if self.fast_path else 'general tier'}",
             "weights": f"{self.weight_bytes / 1e6:,.1f} MB",

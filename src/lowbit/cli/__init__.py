@@ -24,7 +24,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except Exception as error:
-        if not isinstance(error, USER_ERRORS) and type(error).__name__ != "OutOfMemoryError":  # torch's, not imported here
+        if (
+            not isinstance(error, USER_ERRORS) and type(error).__name__ != "OutOfMemoryError"
+        ):  # torch's, not imported here
             raise
         print(f"lowbit: {error}", file=sys.stderr)
         return 1

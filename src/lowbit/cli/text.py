@@ -1,8 +1,9 @@
 """`lowbit generate` and `lowbit chat`. The model's text goes to standard output, and all else to standard error."""
 
-import os
 import sys
 from argparse import Namespace
+from itertools import takewhile
+from operator import eq
 from typing import Any
 
 import torch
@@ -42,7 +43,7 @@ class Writer:
         config = self.model.config.get_text_config()
         check_prompt(config, [len(ids)])
         limit = min(self._limit, (context_length(config) or sys.maxsize) + 1 - len(ids))
-        reused = len(os.path.commonprefix([self._cached, ids[:-1]]))  # type: ignore[list-item]
+        reused = sum(takewhile(bool, map(eq, self._cached, ids[:-1])))
         if reused < self._cache.get_seq_length():
             self._cache.crop(reused - self._cache.get_seq_length())
         self._cached = ids[:reused]
@@ -61,10 +62,8 @@ class Writer:
         self._cached = whole[:-1] if self._keeps_cache else []
         fresh, decode = len(ids) - reused, f" at {watch.decode_rate:,.1f}/s" if watch.decode_rate else ""
         ending = ", stopped at the limit" if watch.new_tokens == limit else ""
-        print(
-            f"[{fresh} prompt tokens at {fresh / watch.first_token_seconds:,.0f}/s, {watch.new_tokens} new{decode}{ending}]",
-            file=sys.stderr,
-        )
+        prefill = f"{fresh} prompt tokens at {fresh / watch.first_token_seconds:,.0f}/s"
+        print(f"[{prefill}, {watch.new_tokens} new{decode}{ending}]", file=sys.stderr)
         return self.tokenizer.decode(whole[len(ids) :], **decoding)
 
 

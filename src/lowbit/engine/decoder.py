@@ -33,6 +33,10 @@ class Decoder:
         attention = self.layers[0].attention
         return CacheShape(len(self.layers), attention.kv_heads, attention.head_dim)
 
+    @property
+    def vocabulary(self) -> int:
+        return self.head.matrix.parts[0] if self.head else 0
+
     def hidden_step(self, ops: Operations[Rows]) -> Rows:
         """Embeddings to final hidden states."""
         x = self._stack(ops, ops.embeddings(self.width))

@@ -32,8 +32,8 @@ class Engine:
         self.pool = BlockPool(backend, decoder.cache_shape)
         self._lock = threading.Lock()
         self._hidden = backend.record(decoder.hidden_step, decoder.width, decoder.cache_shape)
-        self._logits = decoder.head and backend.record(
-            decoder.logits_step, decoder.head.matrix.parts[0], decoder.cache_shape
+        self._logits = (
+            backend.record(decoder.logits_step, decoder.vocabulary, decoder.cache_shape) if decoder.head else None
         )
 
     @property

@@ -22,6 +22,7 @@ class Store:
     def __init__(self, pool: BlockPool, sequences: list[Sequence], mask: Tensor, dtype: torch.dtype) -> None:
         self.pool, self.sequences, self.dtype = pool, sequences, dtype
         self.mask = mask  # bool [rows, columns] on the CPU: which of transformers' columns hold a stored token
+        self.next_positions: list[int] = []  # per row, as the last forward call left them
         self.dense: list[list[Any]] | None = None  # per layer, keys and values, once they have been asked for
 
     def spill(self) -> list[list[Any]]:

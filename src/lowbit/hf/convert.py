@@ -126,7 +126,7 @@ def _settle_floats(
     del originals
     for module in model.modules() if dtype is not None else ():
         if hasattr(getattr(module, "config", None), "dtype"):
-            module.config.dtype = dtype  # type: ignore[union-attr]
+            module.config.dtype = dtype  # type: ignore
 
 
 def keep_embedding_on_cpu(model: nn.Module) -> None:

@@ -31,9 +31,10 @@ class Watch:
         self._hooks = [hooks for module in inner for hooks in (module._forward_hooks, module._forward_pre_hooks)]
         self._hooks += [torch_modules._global_forward_hooks, torch_modules._global_forward_pre_hooks]
         self._state = self._observe()
+        self.devices = {x.device for x in self.tensors()} | {m.device for m in inner if isinstance(m, PackedWeight)}
 
     def tensors(self) -> list[Tensor]:
-        return [x for x in chain.from_iterable(map(dict.values, self._tensors)) if x is not None]  # type: ignore[arg-type]
+        return [x for x in chain.from_iterable(map(dict.values, self._tensors)) if x is not None]  # type: ignore
 
     def _observe(self) -> tuple[list, ...]:
         return (
@@ -58,10 +59,11 @@ class Watch:
 
 
 class FastPath:
-    def __init__(self, owner: nn.Module | None = None) -> None:
+    def __init__(self, owner: Any = None) -> None:
         self._owner = owner and weakref.ref(owner)  # the model that has the head, if the engine may include it
         self._lock = threading.RLock()
         self._watch: Watch | None = None
+        self._head: nn.Module | None = None
         self._engine: Engine | str = ""
         self.fallbacks: dict[str, int] = {}  # calls that went to the general tier, by reason
 
@@ -83,7 +85,7 @@ class FastPath:
             if self._watch is None or head is not self._head or self._watch.has_changed():
                 self.forget()
                 watch = Watch(stack, [] if head is None else list(head.modules()))
-                if len({x.device for x in watch.tensors()}) > 1:
+                if len(watch.devices) > 1:
                     raise Unsupported("the model is spread over several devices")
                 watch.check_undisturbed()  # or the probe would run the caller's hooks
                 try:
@@ -115,9 +117,8 @@ def _record(stack: Any, head: nn.Module | None, stock_forward: Callable) -> Engi
         raise Unsupported(f"a module of the decoder has been replaced ({error})") from error
     weights = [module for module in layers.modules() if isinstance(module, PackedWeight)]
     backend = weights[0].storage.backend
-    devices = {x.device for x in chain(stack.parameters(), stack.buffers(), (w.storage.matrix for w in weights))}
-    if devices != {backend.device} or any(weight.storage.backend is not backend for weight in weights):
-        raise Unsupported("the model is spread over several devices")
+    if any(weight.storage.backend is not backend for weight in weights):
+        raise Unsupported("its layers were converted for different instruction sets")
     with torch.autocast(backend.device.type, enabled=False):
         probe.check(decoder, backend, stack, layers, stock_forward)
 

@@ -12,7 +12,9 @@ from lowbit.hf import cache as paged
 from lowbit.hf.families import Unsupported
 from lowbit.hf.limits import check_positions, check_prompt
 
-PREFILL = "lowbit_prefill"  # with this keyword, our loop passes the engine that it has checked, and wants only the last state
+PREFILL = (
+    "lowbit_prefill"  # with this keyword, our loop passes the engine that it has checked, and wants only the last state
+)
 CACHE_NAME = "cache" if "cache" in BaseModelOutputWithPast.__dataclass_fields__ else "past_key_values"
 UNDERSTOOD = {
     *("input_ids", "inputs_embeds", "attention_mask", "position_ids", "cache", "past_key_values", "use_cache"),
@@ -49,7 +51,7 @@ def forward(stack: Any, engine: Engine, arguments: dict[str, Any]) -> Any:
     store = paged.attach(cache, engine.pool, mask[:, :past], embeddings.dtype)
     last_only = PREFILL in arguments
     hidden = _run(engine, store, embeddings, positions, mask[:, past:], started[:, past:], last_only)
-    store.mask = mask
+    store.mask, store.next_positions = mask, (positions[:, -1] + 1).tolist()
 
     kind = BaseModelOutputWithPastAndCrossAttentions if config.model_type == "gpt2" else BaseModelOutputWithPast
     output = kind(last_hidden_state=hidden, **{CACHE_NAME: cache if has_cache else None})

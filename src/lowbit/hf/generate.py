@@ -74,13 +74,15 @@ def generate(
     streamer: Any,
     arguments: dict[str, Any],
 ) -> Any:
+    # These read settings from tensors, and so come before there is work on the device to wait for.
+    sampler = Sampler(processors, config.do_sample, engine.backend, engine.decoder.vocabulary)
+    stopper = Stopper(criteria, len(input_ids))
+    pad = int(config._pad_token_tensor) if stopper.pads else 0
     first = model._prefill(
         input_ids, config, {**arguments, PREFILL: engine}, is_first_iteration=not config.is_assistant
     )
     logits, cache = first.logits[:, -1].to(torch.float32, copy=True), arguments[CACHE_NAME]
-    decoding = Decoding(model, engine, cache, len(input_ids), arguments.get("position_ids"))
-    sampler = Sampler(processors, config.do_sample, engine.backend, logits.shape[1])
-    stopper = Stopper(criteria, len(input_ids))
+    decoding = Decoding(model, engine, cache)
     all_scores: tuple | None = () if config.return_dict_in_generate and config.output_scores else None
     all_logits: tuple | None = () if config.return_dict_in_generate and config.output_logits else None
     tracks_history = sampler.needs_history or bool(stopper.others)
@@ -99,7 +101,6 @@ def generate(
             tokens = tokens.masked_fill(tokens.new_tensor(stopper.finished, dtype=torch.bool), pad)
         return tokens
 
-    pad = int(config._pad_token_tensor) if stopper.pads else 0
     # Where no caller's code sees the logits, they are read where the step left them.
     reads_in_place = not tracks_history and all_scores is None and len(input_ids) <= engine.max_rows
     try:
@@ -146,7 +147,7 @@ def rehearse(model: Any) -> None:
 class Decoding:
     """One token a row at a time, on the sequences behind a cache."""
 
-    def __init__(self, model: Any, engine: Engine, cache: Any, rows: int, positions: Tensor | None) -> None:
+    def __init__(self, model: Any, engine: Engine, cache: Any) -> None:
         store = paged.paged_store(cache)
         if store is None:
             raise ValueError(
@@ -154,7 +155,7 @@ class Decoding:
             )
         self._config, self._engine, self._store, self._steps = model.config, engine, store, 0
         self._sequences, self._columns = store.sequences, store.mask.shape[1]
-        self._positions = [self._columns] * rows if positions is None else (positions[:, -1] + 1).expand(rows).tolist()
+        self._positions = store.next_positions
         self._embed = None if engine.decoder.embedding else model.get_input_embeddings()
         table = engine.decoder.position_table
         self._room = torch.inf if table is None else len(table) - max(self._positions)

@@ -26,7 +26,9 @@ def load(auto_class: Any, name: str | os.PathLike, options: Options, *args: Any,
     with torch.inference_mode(False):
         loaded = auto_class.from_pretrained(name, *args, dtype="auto", **kwargs)
     model = loaded[0] if isinstance(loaded, tuple) else loaded  # with output_loading_info
-    places = places or placement.automatic(model, formats.resolve(options.low_bit).bits if options.low_bit else None, max_memory)
+    places = places or placement.automatic(
+        model, formats.resolve(options.low_bit).bits if options.low_bit else None, max_memory
+    )
     if dtype is None and all(device.type == "cpu" for device in places.values()):
         dtype = torch.float32  # 16-bit activations are slower than these on most CPUs
     convert(model, options, dtype if isinstance(dtype, torch.dtype) else None, places)
@@ -40,6 +42,6 @@ def _stated_config(name: str | os.PathLike, kwargs: dict[str, Any]) -> Any:
         return types.SimpleNamespace(**transformers.PreTrainedConfig.get_config_dict(name, **hub)[0])
     except OSError as error:
         raise OSError(
-            f"Cannot load the model {str(name)!r}. Give a folder that holds config.json, or a name on huggingface.co such "
-            f"as HuggingFaceTB/SmolLM2-135M-Instruct; a private or gated one needs `hf auth login`. The cause: {error}"
+            f"Cannot load the model {str(name)!r}. Give a folder that holds config.json, or a name on huggingface.co; "
+            f"a private or gated one needs `hf auth login`. The cause: {error}"
         ) from error

@@ -56,7 +56,7 @@ def _blank(stock: type, mixins: tuple[type, ...]) -> object:
     return object.__new__(_subclass(stock, mixins))
 
 
-def _mix_in(module: nn.Module, mixin: type) -> None:
+def _mix_in(module: Any, mixin: type) -> None:
     module.__class__ = _subclass(getattr(module, "stock_class", type(module)), (*getattr(module, "mixins", ()), mixin))
 
 
@@ -105,7 +105,9 @@ class LowBitModule(Subclassed):
                     stack.lowbit_fast_path.forget()
                 super()._apply(lambda x: x.to(home), recurse)  # type: ignore[misc]
                 size = f"{packed_bytes(self) / 2**30:.1f} GiB"
-                raise torch.OutOfMemoryError(f"The device has no room for the model's {size}. It is still on {home}.") from error
+                raise torch.OutOfMemoryError(
+                    f"The device has no room for the model's {size}. It is still on {home}."
+                ) from error
         return self
 
 
@@ -128,11 +130,18 @@ class LowBitGeneration(Subclassed):
     def _valid_auto_compile_criteria(self, *args: Any, **kwargs: Any) -> bool:
         return False  # the kernels are opaque to torch.compile, so it would only cost time
 
-    def _prepare_cache_for_generation(self: Any, config: Any, arguments: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+    def _prepare_cache_for_generation(
+        self: Any, config: Any, arguments: dict[str, Any], *args: Any, **kwargs: Any
+    ) -> Any:
         """A static cache is a means to speed, and the paged one is faster. Only a caller who gets it back can tell."""
         kind, name = config.cache_implementation, forward.CACHE_NAME
         is_ours_to_choose = kind in (None, "dynamic") or (kind == "static" and not config.return_dict_in_generate)
-        if is_ours_to_choose and config.use_cache and arguments.get(name) is None and isinstance(self.base_model, FastStack):
+        if (
+            is_ours_to_choose
+            and config.use_cache
+            and arguments.get(name) is None
+            and isinstance(self.base_model, FastStack)
+        ):
             arguments[name] = DynamicCache()
             return None
         return super()._prepare_cache_for_generation(config, arguments, *args, **kwargs)  # type: ignore[misc]

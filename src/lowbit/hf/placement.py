@@ -19,7 +19,9 @@ def stated(device_map: Any) -> Placement | None:
     """A caller's `device_map`, checked. None if it is left to us."""
     if isinstance(device_map, dict):
         return {path: backends.present_device(device) for path, device in device_map.items()}
-    return None if device_map in AUTOMATIC else {"": backends.present_device("cpu" if device_map is None else device_map)}
+    return (
+        None if device_map in AUTOMATIC else {"": backends.present_device("cpu" if device_map is None else device_map)}
+    )
 
 
 def automatic(model: nn.Module, bits: int | None, max_memory: dict | None) -> Placement:
@@ -51,7 +53,11 @@ def _pieces(module: nn.Module, path: str, whole: set[str]) -> list[tuple[str, li
     """The largest modules that may not be split, in order."""
     if type(module).__name__ in whole or module._parameters or not module._modules:
         return [(path, list(module.parameters()))]
-    return [piece for name, child in module.named_children() for piece in _pieces(child, f"{path}.{name}".lstrip("."), whole)]
+    return [
+        piece
+        for name, child in module.named_children()
+        for piece in _pieces(child, f"{path}.{name}".lstrip("."), whole)
+    ]
 
 
 def device_of(placement: Placement, path: str) -> torch.device:

@@ -1,6 +1,7 @@
 """Choose next tokens exactly as transformers does, random numbers included, with less work over the vocabulary."""
 
 from collections.abc import Callable
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -60,7 +61,7 @@ def _draw(probabilities: Tensor) -> Tensor:
 
 
 def _fused(processors: list) -> list:
-    for index, (first, second) in enumerate(zip(processors, processors[1:])):
+    for index, (first, second) in enumerate(pairwise(processors)):
         if (type(first), type(second)) == (TopKLogitsWarper, TopPLogitsWarper) and first.filter_value == -torch.inf:
             return [*processors[:index], _top_k_then_p(first, second), *processors[index + 2 :]]
     return processors

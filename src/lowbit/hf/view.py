@@ -70,7 +70,7 @@ class WeightView(Tensor):
     def data(self, _: Tensor) -> None:
         raise RuntimeError(READ_ONLY)
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"WeightView({tuple(self.shape)}, {self.source})"
 
     def materialize(self) -> Tensor:
@@ -158,6 +158,6 @@ def check_ids(ids: Tensor, vocabulary: int) -> None:
         lowest, highest = torch.stack(ids.aminmax()).tolist()
         if lowest < 0 or highest >= vocabulary:
             raise IndexError(
-                f"Token id {lowest if lowest < 0 else highest} is outside the model's vocabulary of {vocabulary}. Use the "
-                "model's own tokenizer, or call model.resize_token_embeddings after adding tokens."
+                f"Token id {lowest if lowest < 0 else highest} is outside the model's vocabulary of {vocabulary}. "
+                "Use the model's own tokenizer, or call model.resize_token_embeddings after adding tokens."
             )

@@ -40,11 +40,8 @@ def normalise(
         COLUMNS=x.shape[1],
         SIZE=size,
         NIBBLES=matrix is not None and matrix.format.bits == 4,
-        num_warps=min(32 if target.ptx else 16, max(1, size // PREP)),
+        num_warps=min(32 if target.ptx else 16, max(1, size // 256)),
     )
-
-
-PREP = 256
 
 
 def linear(
@@ -88,11 +85,12 @@ def multiply(
         partials = x.new_empty(size, dtype=torch.int32 if format.is_integer else torch.float32)
         if arrivals is None or len(arrivals) < count:
             arrivals = x.new_zeros(count, dtype=torch.int32)
+    precision = "tf32x3" if target.ptx and format.bits == 32 else "ieee"
     widens = target.is_interpreted and format.dtype == torch.bfloat16
     target.launcher(matmul.many_tokens, count, tile.splits)(
         x, scales, codes, *terms, partials, arrivals if tile.splits > 1 else None, tokens,
         ROWS=tile.rows, TOKENS=tile.tokens, DEPTH=tile.depth // codes.itemsize, SPLITS=tile.splits,
-        WEIGHTS_LEFT=tile.weights_left, PRECISION="widened" if widens else "tf32x3" if target.ptx and format.bits == 32 else "ieee",
+        WEIGHTS_LEFT=tile.weights_left, PRECISION="widened" if widens else precision,
         num_warps=tile.warps, num_stages=tile.stages, **common,
     )  # fmt: skip
 
@@ -112,9 +110,6 @@ def run_tokens(attention: Attention) -> int:
     return max(1, RUN_ROWS // (attention.heads // attention.kv_heads))
 
 
-ATT_WARPS, ATT_STAGES, PRE_WARPS, PRE_STAGES, FUSE = 4, 1, 4, 2, True
-
-
 def attention(
     target: Target, qkv: Tensor, attention: Attention, layer: int, turns: Tensor | None, batch: Placement
 ) -> Tensor:
@@ -122,7 +117,12 @@ def attention(
     group, width, window = heads // attention.kv_heads, max(16, next_power_of_2(head_dim)), attention.window or 1 << 30
     out = (qkv.new_zeros if heads * head_dim % 64 else qkv.new_empty)((tokens, padded(heads * head_dim)))
     key_norm, query_norm = attention.key_norm, attention.query_norm
-    keys = (qkv, qkv if turns is None else turns, key_norm and key_norm.weight, key_norm.eps if key_norm else 0.0)
+    keys: tuple = (
+        qkv,
+        qkv if turns is None else turns,
+        key_norm and key_norm.weight,
+        key_norm.eps if key_norm else 0.0,
+    )
     keys += (batch.slots, batch.tables, layer)
     layout = {
         "STRIDE": qkv.shape[1],
@@ -134,14 +134,14 @@ def attention(
         "PAIRS": 0 if turns is None else turns.shape[1] // 2,
         "enable_fp_fusion": False,  # so that a key is the same whichever kernel stores it
     }
-    if tokens > 1 or not FUSE:
+    if tokens > 1:
         target.launcher(attention_kernels.store, tokens, attention.kv_heads)(*keys, num_warps=1, **layout)
     queries = (query_norm and query_norm.weight, batch.visible, batch.runs, window, attention.scale * math.log2(math.e))
-    layout |= {"GROUP": group, "OUT_STRIDE": out.shape[1], "STORES": tokens == 1 and FUSE, "PTX": target.ptx}
+    layout |= {"GROUP": group, "OUT_STRIDE": out.shape[1], "STORES": tokens == 1}
     if tokens > SPLIT_TOKENS:
         target.launcher(attention_kernels.attend, len(batch.runs) - 1, attention.kv_heads)(
             *keys, *queries, out, None, ROWS=next_power_of_2(run_tokens(attention) * group), SPLITS=1,
-            num_warps=PRE_WARPS, num_stages=PRE_STAGES if target.is_hopper or width <= 64 else 1, **layout,
+            num_warps=4, num_stages=2 if target.is_hopper or width <= 64 else 1, **layout,
         )  # fmt: skip
         return out
     sums, totals = qkv.new_empty((tokens, heads, SPLITS, width)), qkv.new_empty((tokens, heads, SPLITS, 2))
@@ -152,8 +152,8 @@ def attention(
         totals,
         ROWS=max(16, next_power_of_2(group)),
         SPLITS=SPLITS,
-        num_warps=ATT_WARPS,
-        num_stages=ATT_STAGES,
+        num_warps=4,
+        num_stages=1,
         **layout,
     )
     target.launcher(attention_kernels.merge, tokens, heads)(

@@ -171,7 +171,13 @@ class GpuOperations:
         return out
 
     def linear(self, x: Tensor, linear: Linear, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
-        out = x.new_empty((len(x), linear.width)) if residual is None else residual
+        # A long prompt's widest rows are about to be rounded to int8 anyway.
+        is_narrow = linear.activation and linear.matrix.format.is_integer and len(x) > launch.SPLIT_TOKENS
+        out = (
+            x.new_empty((len(x), linear.width), dtype=torch.bfloat16 if is_narrow else torch.float32)
+            if residual is None
+            else residual
+        )
         launch.linear(self._target, x, linear, norm, out, residual is not None, self._arrivals)
         return out
 

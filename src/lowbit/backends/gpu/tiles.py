@@ -30,20 +30,17 @@ class Tile(NamedTuple):
     stages: int
 
 
-# The fastest on an H100 for Llama-3-8B's matmuls: for up to 16, 32 and 64 tokens, for one wave of large tiles, and
-# for several waves.
+# The fastest on an H100 for Llama-3-8B's matmuls: for up to 16, 32 and 64 tokens, and for more.
 HOPPER_NIBBLES = (
     Tile(16, 64, 256, 4, True, 4, 3),
     Tile(32, 64, 128, 4, True, 4, 4),
     Tile(64, 64, 128, 4, True, 4, 4),
-    Tile(128, 128, 128, 1, True, 8, 3),
-    Tile(128, 128, 64, 1, True, 4, 4),
+    Tile(128, 64, 128, 1, True, 4, 3),
 )
 HOPPER_WIDER = (
     Tile(16, 64, 256, 4, True, 4, 4),
     Tile(32, 64, 256, 2, True, 4, 4),
     Tile(64, 64, 256, 2, True, 4, 4),
-    Tile(128, 128, 128, 1, True, 8, 4),
     Tile(128, 128, 128, 1, True, 8, 4),
 )
 # Not tuned. Each fits 64 KB of shared memory.
@@ -51,16 +48,16 @@ OTHERS = (
     Tile(16, 64, 128, 4, False, 4, 3),
     Tile(32, 64, 128, 4, False, 4, 3),
     Tile(64, 64, 64, 4, False, 4, 3),
-    Tile(128, 64, 64, 1, False, 4, 2),
     Tile(128, 128, 64, 1, False, 8, 2),
 )
 
 
 def for_one_token(matrix: Matrix, target: Target) -> RowTile:
-    """About 8 loads of 16 bytes a thread."""
+    """A few loads of 16 bytes a thread, and fewer when the matrix takes many waves of programs."""
     units = next_power_of_2(matrix.codes.shape[1] // 16)
     warps = min(16, max(2, units // 64))
-    return RowTile(PAD if target.is_interpreted else min(16, max(2, 8 * 32 * warps // units)), units, warps)
+    loads = 4 if matrix.rows > 128 * target.processors else 8
+    return RowTile(PAD if target.is_interpreted else min(16, max(2, loads * 32 * warps // units)), units, warps)
 
 
 def table_for(bits: int, target: Target) -> tuple[Tile, ...]:
@@ -68,12 +65,9 @@ def table_for(bits: int, target: Target) -> tuple[Tile, ...]:
 
 
 def for_many_tokens(matrix: Matrix, tokens: int, target: Target) -> Tile:
-    *small, one_wave, waves = table_for(matrix.format.bits, target)
-    large = cdiv(matrix.rows, one_wave.rows) * cdiv(tokens, one_wave.tokens)
-    if tokens <= small[-1].tokens or 2 * large < target.processors:
+    *small, tile = table_for(matrix.format.bits, target)
+    if tokens <= small[-1].tokens or 2 * cdiv(matrix.rows, tile.rows) * cdiv(tokens, tile.tokens) < target.processors:
         tile = next((tile for tile in small if tokens <= tile.tokens), small[-1])
-    else:
-        tile = one_wave if large <= target.processors else waves
     splits, count = tile.splits, matrix.rows // tile.rows * cdiv(tokens, tile.tokens)
     while splits > 1 and count * splits > 2 * target.processors:
         splits //= 2

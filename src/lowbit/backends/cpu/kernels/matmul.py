@@ -34,7 +34,6 @@ from lowbit.backends.cpu.kernels.products import Operands, Product, product_for
 from lowbit.backends.operations import Activation
 from lowbit.formats import PAD, Format
 
-
 STRIP = PAD // LANES  # panels
 FEW_ROWS = 8  # the most that stream
 ROWS_PER_TASK = 96
@@ -184,8 +183,8 @@ class Strip:
                 for offset, line in enumerate(product.multiply(rows, panels, operands)):
                     for slot, cell in zip(slots, line):
                         (sums + offset * PAD + slot * LANES).store(cell)
-            with loop(0, minimum(stop - token, height)) as offset:
-                self.finish(token + offset, sums + offset * PAD)
+            with loop(0, minimum(stop - token, height)) as done:
+                self.finish(token + done, sums + done * PAD)
 
     def finish(self, token: Value, sums: Pointer) -> None:
         """From one token's sums to its outputs."""

@@ -53,8 +53,8 @@ class Product:
                     x = words[weights[0][0]].splat()
                     line[:] = [self.dot(cell, vector, x) for cell, (_, vector) in zip(line, weights)]
                 self.isa.pin([cell for line in partial for cell in line])
-            for line, partial_line in zip(sums, partial):
-                for cell, part, panel in zip(line, partial_line, panels):
+            for cells, line in zip(sums, partial):
+                for cell, part, panel in zip(cells, line, panels):
                     cell.value = self.close_step(cell.value, part, panel, step)
         return [[cell.value for cell in line] for line in sums]
 

@@ -149,7 +149,7 @@ def add_block(isa: Isa, rows: Rows, states: State, record: Pointer, upcoming: Po
         for at in (0, 2):
             low, high = ((power + ROUNDER).view(i16) for power in powers[at : at + 2])
             (weights + row * (BLOCK_SIZE // 2) + at * LANES // 2).store(low.shuffle(range(0, 4 * LANES, 2), high))
-        mass = reduce(lambda mass, pair: fma(*pair, mass), zip(powers, inverse_scales), zeros(f32))
+        mass = reduce(lambda mass, pair: fma(pair[0], pair[1], mass), zip(powers, inverse_scales), zeros(f32))
         keep, gain = states[row].rebase(exponent)
         _blend(states[row].denominator, keep, mass, gain)
         keeps[row], gains[row] = keep[0], gain[0]

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from lowbit.backends import operations
-from lowbit.backends.gpu.kernels.primitives import let_next_start, prefetch, wait_for_earlier
+from lowbit.backends.gpu.kernels.primitives import let_next_start, wait_for_earlier
 
 BLOCK_SIZE = tl.constexpr(operations.BLOCK_SIZE)
 LOWEST = tl.constexpr(-1e30)
@@ -45,18 +45,43 @@ def _keys_at(table, block, record, HEAD_DIM: tl.constexpr):
 
 
 @triton.jit
-def _store(
-    qkv_ptr, turns_ptr, key_norm_ptr, eps, token, head, keys_at, slot,
-    STRIDE: tl.constexpr, KEY_COLUMN: tl.constexpr, VALUE_COLUMN: tl.constexpr, KV_HEADS: tl.constexpr,
+def _entry(
+    qkv_ptr, turns_ptr, key_norm_ptr, eps, token, head,
+    STRIDE: tl.constexpr, KEY_COLUMN: tl.constexpr, VALUE_COLUMN: tl.constexpr,
     HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr, PAIRS: tl.constexpr,
 ):  # fmt: skip
-    channel = tl.arange(0, WIDTH)[None, :]
+    """One token's key and value for one head."""
     row_at, turns_at = qkv_ptr + token * STRIDE + head * HEAD_DIM, turns_ptr + token * (2 * PAIRS)
     key = _read_heads(row_at + KEY_COLUMN, turns_at, key_norm_ptr, eps, HEAD_DIM, WIDTH, PAIRS)
-    value = _read_heads(row_at + VALUE_COLUMN, turns_at, None, eps, HEAD_DIM, WIDTH, 0)
+    return key, _read_heads(row_at + VALUE_COLUMN, turns_at, None, eps, HEAD_DIM, WIDTH, 0)
+
+
+@triton.jit
+def _write_entry(keys_at, slot, key, value, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr):
+    channel = tl.arange(0, key.shape[1])[None, :]
     target = keys_at + slot % BLOCK_SIZE * HEAD_DIM + channel
     tl.store(target, key, channel < HEAD_DIM)
     tl.store(target + KV_HEADS * BLOCK_SIZE * HEAD_DIM, value, channel < HEAD_DIM)
+
+
+@triton.jit
+def _read_block(keys_at, filled, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr):
+    """The keys and values of the first `filled` slots. The rest of a block may hold anything, and reads as zero."""
+    place, channel = tl.arange(0, BLOCK_SIZE)[:, None], tl.arange(0, WIDTH)[None, :]
+    cells_at, inside = keys_at + place * HEAD_DIM + channel, (place < filled) & (channel < HEAD_DIM)
+    return tl.load(cells_at, inside, 0.0), tl.load(cells_at + KV_HEADS * BLOCK_SIZE * HEAD_DIM, inside, 0.0)
+
+
+@triton.jit
+def _add_block(queries, keys, values, block, visible, window, scale, peak, mass, sums):
+    """The online softmax, in base 2."""
+    slot = block * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)[None, :]
+    scores = tl.where(
+        (slot < visible) & (slot >= visible - window), tl.dot(queries, tl.trans(keys)) * scale, 2 * LOWEST
+    )
+    higher = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
+    weights, keep = tl.exp2(scores - higher), tl.exp2(peak - higher)
+    return higher, mass * keep + tl.sum(weights, 1, keep_dims=True), tl.dot(weights.to(tl.float16), values, sums * keep)
 
 
 @triton.jit(do_not_specialize=["layer"])
@@ -72,8 +97,9 @@ def store(
     wait_for_earlier(OVERLAP)
     if slot >= 0:
         keys_at = _keys_at(table, slot // BLOCK_SIZE, 2 * layer * KV_HEADS + head, HEAD_DIM)
-        _store(qkv_ptr, turns_ptr, key_norm_ptr, eps, token, head, keys_at, slot,
-               STRIDE, KEY_COLUMN, VALUE_COLUMN, KV_HEADS, HEAD_DIM, WIDTH, PAIRS)  # fmt: skip
+        key, value = _entry(qkv_ptr, turns_ptr, key_norm_ptr, eps, token, head,
+                            STRIDE, KEY_COLUMN, VALUE_COLUMN, HEAD_DIM, WIDTH, PAIRS)  # fmt: skip
+        _write_entry(keys_at, slot, key, value, KV_HEADS, HEAD_DIM)
 
 
 @triton.jit(do_not_specialize=["layer", "window"])
@@ -82,7 +108,7 @@ def attend(
     query_norm_ptr, visible_ptr, runs_ptr, window, scale, out_ptr, totals_ptr,
     STRIDE: tl.constexpr, KEY_COLUMN: tl.constexpr, VALUE_COLUMN: tl.constexpr, KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr, PAIRS: tl.constexpr, GROUP: tl.constexpr, OUT_STRIDE: tl.constexpr,
-    ROWS: tl.constexpr, SPLITS: tl.constexpr, STORES: tl.constexpr, PTX: tl.constexpr, OVERLAP: tl.constexpr,
+    ROWS: tl.constexpr, SPLITS: tl.constexpr, STORES: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """A run of tokens, or with `SPLITS` one token's share of blocks. A step of one token `STORES` it here as well."""
     let_next_start(OVERLAP)
@@ -93,7 +119,7 @@ def attend(
     else:  # the longest runs start first
         run = tl.num_programs(0) - 1 - tl.program_id(0)
         first, stop = tl.load(runs_ptr + run).to(tl.int32), tl.load(runs_ptr + run + 1).to(tl.int32)
-    row, channel, place = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :], tl.arange(0, BLOCK_SIZE)
+    row, channel = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
     live, token = first + row // GROUP < stop, tl.minimum(first + row // GROUP, stop - 1)
     newest = tl.load(visible_ptr + stop - 1, first < stop, 0).to(tl.int32)
     first_block = (
@@ -104,43 +130,36 @@ def attend(
         wait_for_earlier(OVERLAP)
         return
     table, visible = tl.load(tables_ptr + first), tl.load(visible_ptr + token).to(tl.int32)
-    keys_at, VALUES = _keys_at(table, first_block, record, HEAD_DIM), KV_HEADS * BLOCK_SIZE * HEAD_DIM
-    if SPLITS > 1:
-        lines = tl.arange(0, 2)[:, None] * VALUES + tl.minimum(channel, HEAD_DIM - 1) * BLOCK_SIZE
-        prefetch(keys_at + lines, PTX)
-    if STORES:
-        own_slot = tl.load(slots_ptr + first)
+    if STORES:  # all but the token's own entry was written by earlier steps, and can be read already
+        own = tl.load(slots_ptr + first).to(tl.int32)
         own_keys_at = _keys_at(table, blocks - 1, record, HEAD_DIM)
+        keys_at = _keys_at(table, first_block, record, HEAD_DIM)
+        keys, values = _read_block(keys_at, newest - first_block * BLOCK_SIZE, KV_HEADS, HEAD_DIM, WIDTH)
     wait_for_earlier(OVERLAP)
 
     query_head = head * GROUP + row % GROUP
     queries_at, turns_at = qkv_ptr + token * STRIDE + query_head * HEAD_DIM, turns_ptr + token * (2 * PAIRS)
     queries = _read_heads(queries_at, turns_at, query_norm_ptr, eps, HEAD_DIM, WIDTH, PAIRS)
-    if STORES:
-        if (own_slot >= 0) & ((blocks - 1 - first_block) % SPLITS == 0):
-            _store(qkv_ptr, turns_ptr, key_norm_ptr, eps, first, head, own_keys_at, own_slot,
-                   STRIDE, KEY_COLUMN, VALUE_COLUMN, KV_HEADS, HEAD_DIM, WIDTH, PAIRS)  # fmt: skip
-        tl.debug_barrier()
-
     peak, mass = tl.full((ROWS, 1), LOWEST, tl.float32), tl.zeros((ROWS, 1), tl.float32)
     sums = tl.zeros((ROWS, WIDTH), tl.float32)
-    for block in range(first_block, blocks, SPLITS):
-        slot = block * BLOCK_SIZE + place
-        if SPLITS > 1:  # looked up a turn ahead
-            start_at, keys_at = keys_at, _keys_at(table, tl.minimum(block + SPLITS, blocks - 1), record, HEAD_DIM)
-        else:
-            start_at = _keys_at(table, block, record, HEAD_DIM)
-        cells_at, filled = (
-            start_at + place[:, None] * HEAD_DIM + channel,
-            (slot[:, None] < newest) & (channel < HEAD_DIM),
-        )
-        keys, values = tl.load(cells_at, filled, 0.0), tl.load(cells_at + VALUES, filled, 0.0)
-        seen = (slot[None, :] < visible) & (slot[None, :] >= visible - window)
-        scores = tl.where(seen, tl.dot(queries, tl.trans(keys)) * scale, 2 * LOWEST)
-        higher = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
-        weights, keep = tl.exp2(scores - higher), tl.exp2(peak - higher)
-        peak, mass = higher, mass * keep + tl.sum(weights, 1, keep_dims=True)
-        sums = tl.dot(weights.to(tl.float16), values, sums * keep)
+    if STORES:
+        key, value = _entry(qkv_ptr, turns_ptr, key_norm_ptr, eps, first, head,
+                            STRIDE, KEY_COLUMN, VALUE_COLUMN, HEAD_DIM, WIDTH, PAIRS)  # fmt: skip
+        for block in range(first_block, blocks, SPLITS):
+            is_own = block * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)[:, None] == own
+            whole_keys, whole_values = tl.where(is_own, key, keys), tl.where(is_own, value, values)
+            keys_at = _keys_at(table, tl.minimum(block + SPLITS, blocks - 1), record, HEAD_DIM)
+            keys, values = _read_block(keys_at, newest - (block + SPLITS) * BLOCK_SIZE, KV_HEADS, HEAD_DIM, WIDTH)
+            peak, mass, sums = _add_block(
+                queries, whole_keys, whole_values, block, visible, window, scale, peak, mass, sums
+            )
+        if (own >= 0) & (split == 0):
+            _write_entry(own_keys_at, own, key, value, KV_HEADS, HEAD_DIM)
+    else:
+        for block in range(first_block, blocks, SPLITS):
+            keys_at = _keys_at(table, block, record, HEAD_DIM)
+            keys, values = _read_block(keys_at, newest - block * BLOCK_SIZE, KV_HEADS, HEAD_DIM, WIDTH)
+            peak, mass, sums = _add_block(queries, keys, values, block, visible, window, scale, peak, mass, sums)
 
     if SPLITS > 1:
         partial = (token * (KV_HEADS * GROUP) + query_head) * SPLITS + split

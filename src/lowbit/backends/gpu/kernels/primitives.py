@@ -13,16 +13,9 @@ def let_next_start(OVERLAP: tl.constexpr):
 
 @triton.jit
 def wait_for_earlier(OVERLAP: tl.constexpr):
-    """Every program calls this before it reads what an earlier kernel of the step wrote, and before it writes at all."""
+    """Every program calls this before it writes, or reads what an earlier kernel of the step wrote."""
     if OVERLAP:
         tl.extra.cuda.gdc_wait()
-
-
-@triton.jit
-def prefetch(pointers, PTX: tl.constexpr):
-    """Start fetching into L2."""
-    if PTX:
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1)
 
 
 @triton.jit
