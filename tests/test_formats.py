@@ -15,7 +15,7 @@ def round_trip(weight, name, scales=None):
 
 
 @pytest.mark.parametrize(
-    ("name", "most"), [("sym_int4", 0.088), ("sym_int8", 0.009), ("bf16", 0.002), ("fp16", 3e-4), ("fp32", 1e-9)]
+    ("name", "most"), [("sym_int4", 0.078), ("sym_int8", 0.009), ("bf16", 0.002), ("fp16", 3e-4), ("fp32", 1e-9)]
 )
 def test_rounding_error_of_gaussian_weights(name, most):
     weight = torch.randn(64, 1024)
@@ -25,14 +25,14 @@ def test_rounding_error_of_gaussian_weights(name, most):
 def test_levels_fit_int8_and_use_its_range():
     weight = torch.randn(64, 256) ** 3
     matrix = REFERENCE.quantize([weight], formats.resolve("sym_int4"), transform.random_signs(256, weight.device))
-    assert 105 <= formats.levels(matrix).abs().max() <= 127
+    assert 105 <= formats.levels(matrix).abs().max() <= 128
 
 
 def test_the_layout_of_4_bit_codes():
     codes = torch.zeros(64, 32, dtype=torch.uint8)
     codes[0, 1] = 0xF3
-    matrix = formats.Matrix(formats.resolve("sym_int4"), (1,), 64, codes, torch.full((64, 2), -2, dtype=torch.int8))
-    assert formats.levels(matrix)[0, [0, 1, 17]].tolist() == [16, 10, -14]
+    matrix = formats.Matrix(formats.resolve("sym_int4"), (1,), 64, codes, torch.full((64, 2), 0x25, dtype=torch.uint8))
+    assert formats.levels(matrix)[0, [0, 1, 17]].tolist() == [-14, -8, 16]
 
 
 def test_channel_scales_protect_loud_inputs():

@@ -92,7 +92,7 @@ def test_the_largest_codes_and_inputs_do_not_saturate(backend, format, tokens):
     matrix = reference_for(backend).quantize([torch.ones(64, 4096)], format, torch.ones(4096))
     matrix.codes[::2], matrix.codes[1::2] = 255, 0 if format.bits == 4 else 1
     if matrix.group_scales is not None:
-        matrix.group_scales[:32], matrix.group_scales[32:] = 15, -15
+        matrix.group_scales[:32], matrix.group_scales[32:] = 0xFF, 0xF0
     x = torch.zeros(tokens, 4096)
     x[:, ::64] = torch.tensor([1.0, -1.0]).repeat(tokens)[:tokens, None]  # the transform spreads these evenly
     assert error(*both(backend, x, Linear(backend.pack(matrix)))) < 1e-5

@@ -11,8 +11,9 @@ GROUP_SIZE = 32
 class Format:
     """How one weight is stored.
 
-    An integer format holds `(code - offset) * group scale * row scale` for transformed inputs. The first two factors
-    give a level that fits int8, so a row's dot product with an int8 input is one exact integer sum.
+    An integer format holds `level * row scale` for transformed inputs. A level fits int8, so a row's dot product with
+    an int8 input is one exact integer sum. With 8 bits the level is `code - offset`. With 4 it is
+    `scale * (code - 8) + 2 * shift - 8`, where a group's byte is `16 * scale + shift`.
     A float format holds the weight itself as `dtype`.
     """
 
@@ -31,10 +32,6 @@ class Format:
     @property
     def has_group_scales(self) -> bool:
         return self.bits < 8
-
-    @property
-    def max_group_scale(self) -> int:
-        return 127 // self.offset
 
 
 FORMATS = {

@@ -35,7 +35,7 @@ class Matrix:
     parts: tuple[int, ...]  # rows of each stacked weight, without padding
     columns: int  # without padding
     codes: Tensor  # uint8 [rows, columns * bits / 8]
-    group_scales: Tensor | None = None  # int8 [rows, columns / GROUP_SIZE]
+    group_scales: Tensor | None = None  # uint8 [rows, columns / GROUP_SIZE]
     row_scales: Tensor | None = None  # float32 [rows]
     channel_scales: Tensor | None = None  # float32 [columns], signed; multiplies the input before the Hadamard step
 
@@ -88,7 +88,7 @@ class Matrix:
             tuple(parts),
             columns,
             codes=zeros((rows, width * format.bits // 8), torch.uint8),
-            group_scales=zeros((rows, width // GROUP_SIZE), torch.int8) if format.has_group_scales else None,
+            group_scales=zeros((rows, width // GROUP_SIZE), torch.uint8) if format.has_group_scales else None,
             row_scales=zeros((rows,), torch.float32) if format.is_integer else None,
             channel_scales=zeros((width,), torch.float32) if format.is_integer else None,
         )

@@ -6,11 +6,15 @@ A group of 4-bit codes takes 16 bytes: the low nibbles hold its first 16 codes a
 import torch
 from torch import Tensor
 
-from lowbit.formats.catalog import GROUP_SIZE, Format
+from lowbit.formats.catalog import GROUP_SIZE
 from lowbit.formats.matrix import Matrix, pad_columns
 from lowbit.formats.transform import hadamard
 
-SEARCH = (-2, -1, 0, 1)  # group scales tried, relative to the one that just reaches the group's extreme
+# A group tries these scales and shifts, relative to those that just span it. They give 19% less squared error than the
+# best signed scale without a shift, and trying all 256 would gain only 3% more.
+SCALE_STEPS, SHIFT_STEPS = range(0, 2), range(-2, 3)
+ROW_SPAN = 15 * 14  # levels across a row's widest group
+LOPSIDED = 1.6
 TINY = 1e-37  # the least scale, so that its reciprocal is finite
 
 
@@ -27,7 +31,7 @@ def quantize(weight: Tensor, into: Matrix, first_row: int = 0) -> None:
         codes, into.row_scales[rows] = round_input(weight)
         into.codes[rows] = codes + format.offset
         return
-    codes, into.group_scales[rows], into.row_scales[rows] = _search(weight, format)
+    codes, into.group_scales[rows], into.row_scales[rows] = _search(weight)
     low, high = (codes + format.offset).to(torch.uint8).chunk(2, dim=-1)
     into.codes[rows] = (low | high << 4).flatten(1)
 
@@ -38,24 +42,26 @@ def round_input(x: Tensor) -> tuple[Tensor, Tensor]:
     return (x / scales[..., None]).round(), scales
 
 
-def _search(weight: Tensor, format: Format) -> tuple[Tensor, Tensor, Tensor]:
-    """Codes, the group scale with the least squared error, and row scales."""
+def _search(weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """4-bit codes from -8, the group bytes with the least squared error, and row scales."""
     groups = weight.unflatten(-1, (-1, GROUP_SIZE))
     lowest, highest = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
-    # Codes reach one step further down than up, so the scale's sign points that end at the group's extreme.
-    reach = torch.where(highest > -lowest, highest, lowest) / -format.offset
-    unit = (reach.abs().amax(-2, keepdim=True) / (format.max_group_scale + 0.5)).clamp_min(TINY)
-    groups, centre = groups / unit, (reach / unit).abs().round()
+    # Shifts are small, so a group that lies to one side of zero counts as nearly symmetric about it.
+    span = torch.maximum(highest - lowest, LOPSIDED * torch.maximum(highest, -lowest))
+    unit = (span.amax(-2, keepdim=True) / ROW_SPAN).clamp_min(TINY)
+    groups, middle, first_scale = groups / unit, (highest + lowest) / (2 * unit), (span / (15 * unit)).round()
 
-    def codes_for(scale: Tensor) -> Tensor:
-        return (groups / scale).round_().clamp_(-format.offset, format.offset - 1)
+    def codes_for(scale: Tensor, shift: Tensor) -> tuple[Tensor, Tensor]:
+        exact = (groups - (2 * shift - 8)).div_(scale)
+        return exact.round().clamp_(-8, 7), exact
 
-    best, least = torch.ones_like(reach), torch.full_like(reach, torch.inf)
-    for step in SEARCH:
-        scale = (centre + step).clamp(1, format.max_group_scale).copysign(reach)
-        error = codes_for(scale).mul_(scale).sub_(groups).square_().sum(-1, keepdim=True)
-        best, least = torch.where(error < least, scale, best), torch.minimum(error, least)
-    return codes_for(best), best[..., 0], unit[:, 0, 0]
+    best, least = torch.full_like(span, 16), torch.full_like(span, torch.inf)
+    for scale in ((first_scale + step).clamp(1, 15) for step in SCALE_STEPS):
+        centred = (middle / 2 + scale / 4 + 4).round().clamp(-SHIFT_STEPS[0], 15 - SHIFT_STEPS[-1])
+        for shift in (centred + step for step in SHIFT_STEPS):
+            error = torch.sub(*codes_for(scale, shift)).square_().sum(-1, keepdim=True) * scale**2
+            best, least = torch.where(error < least, 16 * scale + shift, best), torch.minimum(error, least)
+    return codes_for(best // 16, best % 16)[0], best[..., 0], unit[:, 0, 0]
 
 
 def levels(matrix: Matrix) -> Tensor:
@@ -67,7 +73,8 @@ def levels(matrix: Matrix) -> Tensor:
         return matrix.codes.float() - format.offset
     pairs = matrix.codes.unflatten(-1, (-1, GROUP_SIZE // 2))
     codes = torch.cat([pairs & 15, pairs >> 4], dim=-1).float() - format.offset
-    return (codes * matrix.group_scales[..., None]).flatten(1)
+    group = matrix.group_scales[..., None]
+    return (codes * (group >> 4) + 2 * (group & 15) - 8).flatten(1)
 
 
 def dequantize(matrix: Matrix) -> Tensor:

@@ -57,7 +57,8 @@ def _blank(stock: type, mixins: tuple[type, ...]) -> object:
 
 
 def _mix_in(module: Any, mixin: type) -> None:
-    module.__class__ = _subclass(getattr(module, "stock_class", type(module)), (*getattr(module, "mixins", ()), mixin))
+    stock: Any = getattr(module, "stock_class", type(module))
+    module.__class__ = _subclass(stock, (*getattr(module, "mixins", ()), mixin))
 
 
 def restore_class(module: nn.Module) -> None:

@@ -20,7 +20,7 @@ from lowbit.backends.operations import CacheShape, Linear
 from lowbit.formats import Matrix, pad_columns, padded
 
 # What a panel interleaves, in each tensor that it rearranges
-UNITS = {"codes": torch.int32, "group_scales": torch.int8}
+UNITS = {"codes": torch.int32, "group_scales": torch.uint8}
 
 
 class CpuBackend(Backend):

@@ -50,7 +50,7 @@ class PreparedRow:
     """One token's input to a matmul: a cache line of header, then the values.
 
     For a float format the values are float32. For an integer format they are int8, followed by one word per group:
-    minus 8 times the group's sum as int16, which removes the offset from 4-bit codes that are multiplied as stored.
+    the group's sum as int16, for instruction sets that multiply 4-bit codes as they are stored.
     """
 
     start: Pointer
@@ -71,7 +71,7 @@ class PreparedRow:
     def values(self) -> Pointer:
         return self.start + CACHE_LINE
 
-    def group_offsets(self, columns: Value) -> Pointer:
+    def group_sums(self, columns: Value) -> Pointer:
         return (self.values + columns).view(i32)
 
 
@@ -141,7 +141,7 @@ def prepare(
                     (prepared.values.view(f32) + column).store(load(column))
 
 
-def _round(transformed: Pointer, peak: Value, columns: Value, out: PreparedRow, with_offsets: bool) -> None:
+def _round(transformed: Pointer, peak: Value, columns: Value, out: PreparedRow, with_sums: bool) -> None:
     step = maximum(peak / 127, TINY)
     inverse, sums = 1 / step, Variable(zeros(i32))
     with loop(0, columns, GROUP_SIZE) as column:
@@ -149,8 +149,8 @@ def _round(transformed: Pointer, peak: Value, columns: Value, out: PreparedRow, 
         (out.values + column).store(codes.to(i8))
         low, high = codes.split()
         sums.value += low + high
-        if with_offsets:
-            out.group_offsets(columns)[column // GROUP_SIZE] = total(low + high) * -8 & 0xFFFF
+        if with_sums:
+            out.group_sums(columns)[column // GROUP_SIZE] = total(low + high) & 0xFFFF
     out.scale.store(step / 8)
     out.sum.store(total(sums.value))
 

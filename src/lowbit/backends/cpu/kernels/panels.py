@@ -41,9 +41,11 @@ class Panel:
     def scales(self, step: Value) -> Pointer:
         return self.group_scales + step * LANES
 
-    def paired_scales(self, step: Value) -> Value:
-        """Each row's group scale, as int16 in both halves of its lane."""
-        return self.scales(step).load().to(i16).shuffle([lane // 2 for lane in range(2 * LANES)])
+    def scale_and_base(self, step: Value) -> tuple[Value, Value]:
+        """Each row's level is `code * scale + base`. Both come as int16, in both halves of the row's lane."""
+        group = self.scales(step).load().shuffle([lane // 2 for lane in range(2 * LANES)]).to(i16, signed=False)
+        scale = group >> 4
+        return scale, group * 2 - scale * 40 - 8
 
     def nibbles(self, step: Value) -> Iterator[tuple[int, Value]]:
         """4-bit codes widened to bytes, each vector with the index of the input word that it multiplies."""
@@ -61,9 +63,9 @@ class Panel:
         if not self.format.has_group_scales:
             yield from ((index, rebias(self.word(step, index).load())) for index in range(STEP_WORDS))
             return
-        # code * scale + 128 - offset * scale lies in [8, 248], so 16-bit arithmetic does two bytes without a carry.
-        scale = self.paired_scales(step)
-        lift = scale * (-self.format.offset * 0x0101) + -0x7F80
+        # A level plus 128 fits a byte, so 16-bit arithmetic does two of them without a carry.
+        scale, base = self.scale_and_base(step)
+        lift = (base + 128) * 0x0101
         for index, codes in self.nibbles(step):
             yield index, rebias((codes.view(i16) * scale + lift).view(i32))
 

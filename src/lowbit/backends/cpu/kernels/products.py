@@ -25,13 +25,13 @@ class Product:
     def decode(self, panel: Panel, step: Value) -> Operands:
         return panel.levels(step, self.isa.weight_bias)
 
-    def open_step(self, sums: Value, row: PreparedRow, step: Value) -> Value:
+    def open_step(self, sums: Value) -> Value:
         return sums
 
     def dot(self, partial: Value, weights: Value, inputs: Value) -> Value:
         return self.isa.dot_bytes(partial, weights, inputs)
 
-    def close_step(self, sums: Value, partial: Value, panel: Panel, step: Value) -> Value:
+    def close_step(self, sums: Value, partial: Value, row: PreparedRow, panel: Panel, step: Value) -> Value:
         return partial
 
     def result(self, sums: Value, row: PreparedRow, row_scales: Callable[[], Value]) -> Value:
@@ -47,35 +47,34 @@ class Product:
         sums = [[Variable(zeros(self.element)) for _ in panels] for _ in rows]
         with loop(0, self.steps) as step:
             inputs = [row.values.view(self.element) + step * self.input_words for row in rows]
-            partial = [[self.open_step(cell.value, row, step) for cell in line] for line, row in zip(sums, rows)]
+            partial = [[self.open_step(cell.value) for cell in line] for line in sums]
             for weights in zip(*(operands(index, step) for index in range(len(panels)))):
                 for line, words in zip(partial, inputs):
                     x = words[weights[0][0]].splat()
                     line[:] = [self.dot(cell, vector, x) for cell, (_, vector) in zip(line, weights)]
                 self.isa.pin([cell for line in partial for cell in line])
-            for cells, line in zip(sums, partial):
+            for cells, line, row in zip(sums, partial, rows):
                 for cell, part, panel in zip(cells, line, panels):
-                    cell.value = self.close_step(cell.value, part, panel, step)
+                    cell.value = self.close_step(cell.value, part, row, panel, step)
         return [[cell.value for cell in line] for line in sums]
 
 
 class NibbleProduct(Product):
-    """4-bit codes as stored, summed per group in int16 and then scaled.
-
-    Each int16 ends within 2 * 16 * 8 * 127 of zero, so wrapping on the way is harmless.
-    """
+    """4-bit codes as stored, summed per group in pairs of int16, which 16 * 15 * 127 fits, and then scaled."""
 
     def decode(self, panel: Panel, step: Value) -> Operands:
         return panel.nibbles(step)
 
-    def open_step(self, sums: Value, row: PreparedRow, step: Value) -> Value:
-        return row.group_offsets(self.columns)[step].splat()
+    def open_step(self, sums: Value) -> Value:
+        return zeros(i32)
 
     def dot(self, partial: Value, weights: Value, inputs: Value) -> Value:
         return self.isa.dot_nibbles(partial, weights, inputs)
 
-    def close_step(self, sums: Value, partial: Value, panel: Panel, step: Value) -> Value:
-        return self.isa.dot_pairs(sums, partial, panel.paired_scales(step))
+    def close_step(self, sums: Value, partial: Value, row: PreparedRow, panel: Panel, step: Value) -> Value:
+        scale, base = panel.scale_and_base(step)
+        sums = self.isa.dot_pairs(sums, partial, scale)
+        return self.isa.dot_pairs(sums, row.group_sums(self.columns)[step].splat(), base)
 
     def exact(self, sums: Value, row: PreparedRow) -> Value:
         return sums

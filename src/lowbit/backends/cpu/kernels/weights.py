@@ -34,7 +34,6 @@ from lowbit.backends.cpu.jit.language import (
     i16,
     i32,
     loop,
-    overloaded,
     select,
     stack,
     zeros,
@@ -42,7 +41,7 @@ from lowbit.backends.cpu.jit.language import (
 from lowbit.backends.cpu.kernels.inputs import QUARTERS, transform_row
 from lowbit.backends.cpu.kernels.panels import STEP_WORDS, Panel, columns_per_step
 from lowbit.formats import GROUP_SIZE, PAD, Format
-from lowbit.formats.rounding import SEARCH, TINY
+from lowbit.formats.rounding import LOPSIDED, ROW_SPAN, SCALE_STEPS, SHIFT_STEPS, TINY
 
 POWER_ROWS = 256  # rows in one task of `column_power`
 
@@ -85,6 +84,10 @@ def quantize(
     """`formats.quantize` for an integer format, a panel per task. Padding rows get a row scale of zero."""
     stride = columns + LANES
     values = team.scratch.view(f32)
+
+    def transposed(first: Value, count: int) -> list[Value]:
+        return [(values + at % LANES * stride + first + at // LANES * LANES).load() for at in range(count)]
+
     with team.tasks(ceil_div(rows, LANES)) as index:
         peaks = stack(f32, LANES)
         with loop(0, LANES) as lane:
@@ -95,22 +98,24 @@ def quantize(
                 columns,
                 values + lane * stride,
             )
-        # From here on each lane is one row: column c lies at `values + c % 16 * stride + c // 16 * 16`.
+        # From here on each lane is one row.
         with loop(0, columns, LANES) as column:
             places = [values + lane * stride + column for lane in range(LANES)]
             for place, vector in zip(places, transpose([place.load() for place in places])):
                 place.store(vector)
 
-        reach = format.offset * (format.max_group_scale + 0.5) if format.has_group_scales else 127
-        unit = maximum(peaks.load() / reach, TINY)
+        if format.has_group_scales:
+            widest = Variable(zeros(f32))
+            with loop(0, columns, GROUP_SIZE) as column:
+                widest.value = maximum(widest.value, _extent(transposed(column, GROUP_SIZE))[0])
+        unit = maximum(widest.value / ROW_SPAN if format.has_group_scales else peaks.load() / 127, TINY)
         inverse, panel, width = (
             1 / unit,
             Panel.at(format, codes, group_scales, columns, index),
             columns_per_step(format),
         )
         with loop(0, columns // width) as step:
-            places = [values + at % LANES * stride + step * width + at // LANES * LANES for at in range(width)]
-            _round_step(panel, step, [place.load() * inverse for place in places])
+            _round_step(panel, step, [column * inverse for column in transposed(step * width, width)])
         is_real = constant(range(LANES), i32) < (rows - index * LANES).to(i32)
         (row_scales + index * LANES).store(select(is_real, unit / 8, 0))
 
@@ -118,10 +123,9 @@ def quantize(
 def _round_step(panel: Panel, step: Value, x: list[Value]) -> None:
     format = panel.format
     if format.has_group_scales:
-        scale = _best_scale(x, format)
-        panel.scales(step).store(round_to_int(scale).to(i8))
-        inverse = 1 / scale
-        x = [clamp(column * inverse, -format.offset, format.offset - 1) for column in x]
+        scale, shift = _search(x)
+        panel.scales(step).store(round_to_int(scale * 16 + shift).to(i8))
+        x = [clamp(exact, -8, 7) for exact in _exact_codes(x, scale, shift)]
     codes = [round_to_int(column) + format.offset for column in x]
     if format.bits == 4:
         codes = [low | high << 4 for low, high in zip(codes, codes[GROUP_SIZE // 2 :])]
@@ -129,21 +133,34 @@ def _round_step(panel: Panel, step: Value, x: list[Value]) -> None:
         panel.word(step, word).store(reduce(Value.__or__, (codes[4 * word + at] << 8 * at for at in range(4))))
 
 
-def _best_scale(x: list[Value], format: Format) -> Value:
+def _extent(x: list[Value]) -> tuple[Value, Value]:
+    """A group's span and its middle."""
     lowest, highest = reduce(minimum, x), reduce(maximum, x)
-    reach = select(highest > -lowest, highest, lowest) * (-1 / format.offset)
-    best, least = Variable(constant(1, f32).splat()), Variable(constant(torch.inf, f32).splat())
-    with loop(SEARCH[0], SEARCH[-1] + 1) as step:
-        size = clamp(nearest(abs(reach)) + step.to(f32), 1, format.max_group_scale)
-        scale = overloaded("llvm.copysign", size, reach)
-        inverse, errors = 1 / scale, [zeros(f32), zeros(f32)]
-        for at, column in enumerate(x):
-            exact = column * inverse
-            miss = exact - nearest(clamp(exact, -format.offset, format.offset - 1))
-            errors[at % 2] = fma(miss, miss, errors[at % 2])
-        error = (errors[0] + errors[1]) * (size * size)
-        best.value, least.value = select(error < least.value, scale, best.value), minimum(error, least.value)
-    return best.value
+    return maximum(highest - lowest, maximum(highest, -lowest) * LOPSIDED), (highest + lowest) * 0.5
+
+
+def _exact_codes(x: list[Value], scale: Value, shift: Value) -> list[Value]:
+    inverse = 1 / scale
+    start = (8 - shift * 2) * inverse
+    return [fma(column, inverse, start) for column in x]
+
+
+def _search(x: list[Value]) -> tuple[Value, Value]:
+    span, middle = _extent(x)
+    best_scale, best_shift, least = (Variable(constant(start, f32).splat()) for start in (1, 0, torch.inf))
+    with loop(SCALE_STEPS.start, SCALE_STEPS.stop) as scale_step:
+        scale = clamp(nearest(span * (1 / 15)) + scale_step.to(f32), 1, 15)
+        centred = clamp(nearest(middle * 0.5 + scale * 0.25 + 4), -SHIFT_STEPS[0], 15 - SHIFT_STEPS[-1])
+        with loop(SHIFT_STEPS.start, SHIFT_STEPS.stop) as shift_step:
+            shift, errors = centred + shift_step.to(f32), [zeros(f32)] * 4
+            for at, exact in enumerate(_exact_codes(x, scale, shift)):
+                miss = exact - nearest(clamp(exact, -8, 7))
+                errors[at % 4] = fma(miss, miss, errors[at % 4])
+            error = reduce(Value.__add__, errors) * (scale * scale)
+            for best, tried in ((best_scale, scale), (best_shift, shift)):
+                best.value = select(error < least.value, tried, best.value)
+            least.value = minimum(error, least.value)
+    return best_scale.value, best_shift.value
 
 
 @Kernel

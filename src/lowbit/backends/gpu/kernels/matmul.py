@@ -12,6 +12,7 @@ from lowbit.backends.gpu.kernels.primitives import (
     dot4,
     let_next_start,
     nibble_levels,
+    scale_and_base,
     wait_for_earlier,
 )
 
@@ -79,10 +80,11 @@ def one_token(
     x, token_scale = tl.load(x_ptr + place, inside, 0), tl.load(token_scales_ptr)
     if BITS == 4:
         high = tl.load(x_ptr + COLUMNS // 8 + place, inside, 0)
-        eights = tl.full(x.shape, 0x08080808, tl.int32)
-        offset = -dot4(eights, high, dot4(eights, x, tl.zeros_like(x), PTX), PTX)
-        products = dot4(codes >> 4 & 0x0F0F0F0F, high, dot4(codes & 0x0F0F0F0F, x, offset, PTX), PTX)
-        sums = tl.sum(products, 2, keep_dims=True) * group_scales.to(tl.int32)
+        ones, zeros = tl.full(x.shape, 0x01010101, tl.int32), tl.zeros_like(x)
+        x_sums = tl.sum(dot4(ones, high, dot4(ones, x, zeros, PTX), PTX), 2, keep_dims=True)
+        products = dot4(codes >> 4 & 0x0F0F0F0F, high, dot4(codes & 0x0F0F0F0F, x, zeros, PTX), PTX)
+        scale, base = scale_and_base(group_scales.to(tl.int32))
+        sums = tl.sum(products, 2, keep_dims=True) * scale + x_sums * base
     elif BITS == 8:
         offset = -128 * dot4(tl.full(x.shape, 0x01010101, tl.int32), x, tl.zeros_like(x), PTX)
         sums = tl.sum(dot4(codes, x, offset, PTX), 2, keep_dims=True)

@@ -32,21 +32,30 @@ def dot4(unsigned, signed, total, PTX: tl.constexpr):
 
 
 @triton.jit
-def nibble_levels(codes, scales, PTX: tl.constexpr):
-    """The int8 levels of the low and of the high nibbles. Runs of 4 bytes share their int32 scale."""
+def scale_and_base(group):
+    """From a group's byte as int32. A level is `code * scale + base`."""
+    scale = group >> 4
+    return scale, 2 * group - 40 * scale - 8
+
+
+@triton.jit
+def nibble_levels(codes, groups, PTX: tl.constexpr):
+    """The int8 levels of the low and of the high nibbles. Runs of 4 bytes share their group's byte, given as int32."""
     if PTX:
-        # code * scale + 128 - 8 * scale lies in [8, 248], so one multiply does four bytes without a carry.
+        # A level plus 128 fits a byte, so one multiply does four without a carry. `lift` is base + 128 in each byte.
         low, high = tl.inline_asm_elementwise(
-            """{ .reg .b32 lift, a, b;
-            mad.lo.s32 lift, $3, 0xF7F7F7F8, 0x80808080;
+            """{ .reg .b32 scale, lift, a, b;
+            shr.u32 scale, $3, 4;
+            mad.lo.s32 lift, $3, 0x02020202, 0x78787878; mad.lo.s32 lift, scale, 0xD7D7D7D8, lift;
             and.b32 a, $2, 0x0F0F0F0F; shr.u32 b, $2, 4; and.b32 b, b, 0x0F0F0F0F;
-            mad.lo.s32 a, a, $3, lift; mad.lo.s32 b, b, $3, lift;
+            mad.lo.s32 a, a, scale, lift; mad.lo.s32 b, b, scale, lift;
             xor.b32 $0, a, 0x80808080; xor.b32 $1, b, 0x80808080; }""",
-            "=r,=r,r,r,r,r,r", [codes, scales], (tl.int8, tl.int8), True, 4,
+            "=r,=r,r,r,r,r,r", [codes, groups], (tl.int8, tl.int8), True, 4,
         )  # fmt: skip
     else:
         wide = codes.to(tl.int32)
-        low, high = (((wide & 15) - 8) * scales).to(tl.int8), (((wide >> 4 & 15) - 8) * scales).to(tl.int8)
+        scale, base = scale_and_base(groups)
+        low, high = ((wide & 15) * scale + base).to(tl.int8), ((wide >> 4 & 15) * scale + base).to(tl.int8)
     return low, high
 
 
