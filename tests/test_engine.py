@@ -93,7 +93,7 @@ def test_steps_match_the_reference(name, shape):
 def test_on_cpu_a_sequence_does_not_depend_on_chunks_neighbours_or_threads(name, format, shape):
     engine, x = engine_for(backend_named(name), **SHAPES[shape], name=format), torch.randn(600, WIDTH)
     whole = pieces(engine, x, [600])
-    assert torch.equal(pieces(engine, x, [1, 2, 60, 7, 450, 1, 4, 74, 1]), whole)
+    assert torch.equal(pieces(engine, x, [1, 2, 60, 7, 440, 1, 4, 84, 1]), whole)
     beside = feed(engine, [Sequence(engine.pool), Sequence(engine.pool)], [torch.randn(37, WIDTH), x])
     assert torch.equal(beside[37:], whole)
     threads = torch.get_num_threads()

@@ -20,7 +20,7 @@ from lowbit.hf.packed import PackedWeight, Storage, install, uninstall
 from lowbit.hf.targets import Target
 
 SEQUENCES, LENGTH, HIGHEST_ID = 2, 128, 5000
-JOBS_PER_TRIM = 8
+JOBS_PER_TRIM = 16
 
 
 class _Finished(Exception):

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import llvmlite.binding as llvm
 from torch import Tensor
 
 from lowbit.backends.cpu.isa import Isa
@@ -10,9 +9,6 @@ from lowbit.backends.cpu.jit.kernel import Call
 from lowbit.backends.cpu.kernels import inputs, matmul, weights
 from lowbit.backends.operations import Linear, Norm
 from lowbit.formats import Matrix, padded
-
-# An Intel core needs the hint to fill its bus. Zen 5's own prefetcher did 3 to 5% better without it.
-PREFETCH_BYTES = 0 if llvm.get_host_cpu_name().startswith("znver") else 2048
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,7 +74,6 @@ def linear(
         out=out.data,
         out_stride=out.stride,
         accumulate=int(accumulate),
-        ahead=PREFETCH_BYTES,
     )
     return [prepare(isa, x, norm, matrix.channel_scales, prepared, stride), product]
 

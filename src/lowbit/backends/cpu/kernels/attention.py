@@ -12,7 +12,7 @@ from lowbit.backends.cpu.kernels.heads import Heads
 from lowbit.backends.cpu.kernels.softmax import Rows, State, add_block, state_size, tokens_per_task
 from lowbit.backends.operations import BLOCK_SIZE
 
-SPLIT = 4 * BLOCK_SIZE
+SPLIT = 8 * BLOCK_SIZE
 
 
 def scratch_bytes(heads: Heads) -> int:

@@ -23,6 +23,7 @@ from lowbit.backends.cpu.jit.language import (
     constant,
     i8,
     i32,
+    i64,
     loop,
     select,
     stack,
@@ -35,8 +36,10 @@ from lowbit.backends.operations import Activation
 from lowbit.formats import PAD, Format
 
 STRIP = PAD // LANES  # panels
+PREFETCH_BYTES = 2048  # in front of each stream; the best of 0 to 4096 on Zen 5 and on Sapphire Rapids
 FEW_ROWS = 8  # the most that stream
 ROWS_PER_TASK = 96
+BAND = 3  # tasks' worth of rows that meet every strip before the next rows start, and so stay in the cache
 MAX_TILE_ROWS = 6  # tiles read, and ignore, up to this many rows past the input's end
 
 
@@ -67,7 +70,6 @@ def matmul(
     out: Floats,
     out_stride: Int,
     accumulate: Int,
-    ahead: Int,
 ) -> None:
     tokens, strips = count[0], rows // PAD
     is_few = tokens <= FEW_ROWS
@@ -75,10 +77,12 @@ def matmul(
     product = product_for(team.isa, variant.format, columns)
     widened = Variable(constant(-1))
     with team.tasks(strips * runs) as task:
-        index, first = task // runs, task % runs * ROWS_PER_TASK
+        band, place = task // (BAND * strips), task % (BAND * strips)
+        band_runs = minimum(runs - band * BAND, BAND)
+        index, first = place // band_runs, (band * BAND + place % band_runs) * ROWS_PER_TASK
         strip = Strip(
             team, variant, product, _panel_indices(index, strips, is_few, variant.gated),
-            x, x_stride, codes, group_scales, row_scales, bias, out, out_stride, accumulate, ahead,
+            x, x_stride, codes, group_scales, row_scales, bias, out, out_stride, accumulate,
         )  # fmt: skip
         for height in (1, 2):
             with when(tokens.equals(height)):
@@ -121,7 +125,6 @@ class Strip:
     out: Pointer
     out_stride: Value
     accumulate: Value
-    ahead: Value  # bytes to prefetch in front of each stream
 
     def panel(self, slot: Value | int) -> Panel:
         return Panel.at(self.variant.format, self.codes, self.group_scales, self.product.columns, self.indices[slot])
@@ -131,7 +134,7 @@ class Strip:
 
     def streamed(self, panel: Panel, step: Value) -> Operands:
         for word in range(STEP_WORDS):
-            (panel.word(step, word).view(i8) + self.ahead).prefetch()
+            (panel.word(step, word).view(i8) + PREFETCH_BYTES).prefetch()
         if panel.format.has_group_scales:
             (panel.scales(step) + 4 * CACHE_LINE).prefetch()
         return self.product.decode(panel, step)
@@ -150,14 +153,14 @@ class Strip:
                     self.widened(slot, step, word).store(weights)
 
     def prefetch_next(self, turn: Value, step: Value) -> None:
-        """While tiles run from the cache, each fetches half of the strip that follows this one."""
+        """While a task runs from the cache, its first two tiles each fetch half of the strip that follows this one."""
         distance = STRIP // 2 if self.variant.gated else STRIP
         for slot in (turn % 2 * 2, turn % 2 * 2 + 1):
             panel = Panel.at(
                 self.variant.format, self.codes, self.group_scales, self.product.columns, self.indices[slot] + distance
             )
             for word in range(STEP_WORDS):
-                panel.word(step, word).prefetch(level=2)
+                panel.word(step * (turn < 2).to(i64, signed=False), word).prefetch(level=2)
 
     def multiply(self, first: Value, stop: Value, height: int, streams: bool) -> None:
         """Tokens `first` to `stop`, in tiles of `height` rows and as many panels as the registers hold."""
@@ -165,6 +168,8 @@ class Strip:
         fitting = tile.rows * tile.vectors // height
         width = max(panels for panels in (1, 2, STRIP) if panels <= fitting)
         sums = stack(product.element, height * PAD)
+        for slot in range(STRIP):
+            (self.row_scales + self.indices[slot] * LANES).prefetch()
         with loop(first, stop, height) as token:
             rows = [self.row(token + offset) for offset in range(height)]
             with loop(0, STRIP // width) as across:
@@ -173,7 +178,7 @@ class Strip:
 
                 def operands(index: int, step: Value) -> Operands:
                     if not streams and index == 0:
-                        self.prefetch_next((token // height * STRIP // width + across), step)
+                        self.prefetch_next((token - first) // height * (STRIP // width) + across, step)
                     if streams or not self.variant.format.has_group_scales:
                         return (self.streamed if streams else product.decode)(panels[index], step)
                     return (
