@@ -92,3 +92,22 @@ def test_doctor(capsys, monkeypatch):
 def test_help_does_not_import_torch():
     check = "import sys, lowbit.cli; lowbit.cli._parser().format_help(); sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
+
+
+def test_a_converted_folder_answers_the_same(folder, tmp_path, capsys):
+    assert main(["convert", folder, str(tmp_path), "--low-bit", "sym_int4"]) == 0
+    capsys.readouterr()
+    assert main(["generate", str(tmp_path), "w5 w6", "--max-new-tokens", "6"]) == 0
+    assert capsys.readouterr().out == answer(folder, [{"role": "user", "content": "w5 w6"}]) + "\n"
+
+
+def test_eval_ranks_the_formats_however_the_text_was_saved(folder, tmp_path, capsys):
+    lines, tables = [" ".join(f"w{(row * word) % 200}" for word in range(30)) for row in range(1, 9)], []
+    for encoding, ending in (("utf-8", "\n"), ("utf-8-sig", "\r\n")):
+        (tmp_path / "text").write_bytes(ending.join(lines).encode(encoding))
+        options = ["--text", str(tmp_path / "text"), "--window", "64", "--plot", str(tmp_path / "plot.png")]
+        assert main(["eval", folder, "--low-bit", "sym_int8,sym_int4", *options]) == 0
+        tables.append(capsys.readouterr().out)
+    exact, fine, coarse = (float(row.split("|")[4]) for row in tables[0].splitlines()[2:])
+    assert exact == 0 < fine < coarse and tables[0] == tables[1]
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")

@@ -4,12 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lowbit import bench, transformers
+    from lowbit import bench, optimize, transformers
     from lowbit.hf.inspection import dequantize, report
     from lowbit.optimize import optimize_model
 
 __version__ = "0.1.0"
-__all__ = ["bench", "dequantize", "optimize_model", "report", "transformers"]
+__all__ = ["bench", "dequantize", "optimize", "optimize_model", "report", "transformers"]
 
 _HOMES = {"dequantize": "hf.inspection", "optimize_model": "optimize", "report": "hf.inspection"}
 

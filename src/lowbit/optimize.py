@@ -1,5 +1,6 @@
-"""Convert a model that is already loaded."""
+"""Convert or fill a model that is already built."""
 
+import os
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -7,6 +8,7 @@ import torch
 from torch import nn
 
 from lowbit.hf.convert import Options, convert, parse_dtype
+from lowbit.hf.load import load_into
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -31,4 +33,10 @@ def optimize_model(
     options = Options(low_bit, optimize_llm, modules_to_not_convert or (), cpu_embedding)
     dtype = parse_dtype(torch_dtype)
     convert(model, options, dtype if isinstance(dtype, torch.dtype) else None)
+    return model
+
+
+def load_low_bit(model: Model, folder: str | os.PathLike) -> Model:
+    """Fill a float model in place from the folder that its converted form was saved to, and return it."""
+    load_into(model, folder)
     return model

@@ -7,7 +7,7 @@ from typing import Any
 import transformers
 
 from lowbit.hf.convert import Options
-from lowbit.hf.load import load
+from lowbit.hf.load import is_low_bit, load
 
 
 class _Auto:
@@ -37,6 +37,13 @@ class _Auto:
         low_bit = "sym_int4" if load_in_4bit and load_in_low_bit is None else load_in_low_bit
         options = Options(low_bit, optimize_model, modules_to_not_convert or (), cpu_embedding)
         return load(getattr(transformers, cls.__name__), pretrained_model_name_or_path, options, *args, **kwargs)
+
+    @classmethod
+    def load_low_bit(cls, pretrained_model_name_or_path: str | os.PathLike, **kwargs: Any) -> Any:
+        """Open a folder that `save_low_bit` wrote. It takes the keywords of `from_pretrained`."""
+        if not is_low_bit(pretrained_model_name_or_path, **kwargs):
+            raise ValueError(f"{pretrained_model_name_or_path} was not saved by lowbit. Load it with from_pretrained.")
+        return cls.from_pretrained(pretrained_model_name_or_path, **kwargs)
 
 
 class AutoModel(_Auto): ...

@@ -19,6 +19,7 @@ SHORT_PROMPT = 4
 
 @dataclass(frozen=True)
 class Result:
+    low_bit: str | None
     backend: str
     fast_path: bool
     threads: int
@@ -46,7 +47,7 @@ class Result:
             decode += f", {self.decode_share_of_memory_rate:.0%} of the memory rate of {rate:,.1f} GB/s"
         rows = {
             "backend": f"{self.backend}, {self.threads} threads, {'fast path' if self.fast_path else 'general tier'}",
-            "weights": f"{self.weight_bytes / 1e6:,.1f} MB",
+            "weights": f"{self.weight_bytes / 1e6:,.1f} MB, {self.low_bit}",
             "load": f"{self.load_seconds:.2f} s",
             "peak memory": f"{self.peak_memory_bytes / 2**30:.2f} GiB",
             "on the device": self.peak_device_memory_bytes and f"{self.peak_device_memory_bytes / 2**30:.2f} GiB",
@@ -75,6 +76,7 @@ def run(
     device_peak = device_peak and device_peak(model.device)
     limits, summary, cost = backends.for_device(model.device).measure_limits(), report(model), token_cost(model)
     return Result(
+        low_bit=model.lowbit_conversion.low_bit,
         backend=summary.backend,
         fast_path=summary.fast_path,
         threads=torch.get_num_threads(),

@@ -82,5 +82,21 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--random-weights", action="store_true", help="use only MODEL's config, or a config.json")
     bench.add_argument("--json", action="store_true", help="print JSON in place of the table")
 
+    convert = command("convert", "convert:convert", "quantize a model and save it", model)
+    convert.add_argument("folder", metavar="FOLDER", help="where to write it, with its tokenizer")
+
+    evaluate = command("eval", "evaluate:evaluate", "compare formats (--low-bit A,B,C) with float32 on a text", model)
+    evaluate.add_argument("--text", required=True, metavar="FILE", help="UTF-8 text like that which you will use")
+    evaluate.add_argument("--window", type=_number(int, 2), default=512, metavar="N", help="tokens (default: 512)")
+    evaluate.add_argument("--windows", type=count, default=8, metavar="N", help="how many to score (default: 8)")
+    evaluate.add_argument(
+        "--passages",
+        type=_number(int, 0),
+        default=100,
+        metavar="N",
+        help="lines whose last token is predicted (default: 100)",
+    )
+    evaluate.add_argument("--plot", metavar="FILE", help="also draw KL against size, as .png, .svg or .pdf")
+
     command("doctor", "doctor:doctor", "check that this machine can run the kernels")
     return parser

@@ -23,8 +23,4 @@ def bench(arguments: Namespace) -> None:
         return random_model(config, low_bit, arguments.device)
 
     result = run(load, arguments.prompt_tokens, arguments.new_tokens, arguments.batch_size, arguments.rounds)
-    print(
-        json.dumps({"model": arguments.model, "low_bit": low_bit, **asdict(result)}, indent=2)
-        if arguments.json
-        else result
-    )
+    print(json.dumps({"model": arguments.model, **asdict(result)}, indent=2) if arguments.json else result)

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from lowbit.hf.inspection import report
+from lowbit.hf.load import is_low_bit
 from lowbit.transformers import AutoModelForCausalLM
 
 DEFAULT_FORMAT = "sym_int4"
@@ -25,7 +26,7 @@ def load_model(arguments: Namespace) -> Any:
     print(f"Loading {arguments.model}", file=sys.stderr)
     model = AutoModelForCausalLM.from_pretrained(
         arguments.model,
-        load_in_low_bit=arguments.low_bit or DEFAULT_FORMAT,
+        load_in_low_bit=arguments.low_bit or (None if is_low_bit(arguments.model) else DEFAULT_FORMAT),
         device_map=arguments.device,
         trust_remote_code=arguments.trust_remote_code,
     )

@@ -48,7 +48,7 @@ def convert(
     is_disposable = placement is not None
     with torch.inference_mode(False), torch.no_grad():
         jobs = _plan(model, options, dtype, placement)
-        _settle_floats(model, {id(target.parameter) for job in jobs for target in job.targets}, dtype, placement)
+        settle_floats(model, {id(target.parameter) for job in jobs for target in job.targets}, dtype, placement)
         connect(model, placement or {})
         problem = calibrate.run(model.eval(), jobs, is_disposable)
         if options.cpu_embedding:
@@ -65,6 +65,10 @@ def parse_dtype(given: torch.dtype | str | None) -> torch.dtype | str | None:
 
 
 def refuse_quantized(config: object) -> None:
+    if hasattr(config, "bigdl_transformers_low_bit"):
+        raise ValueError(
+            "This is one of ipex-llm's pickled low-bit folders, which lowbit cannot read. Use its float original."
+        )
     settings = getattr(config, "quantization_config", None)
     if settings is not None:
         method = settings.get("quant_method") if isinstance(settings, dict) else settings.quant_method
@@ -98,13 +102,10 @@ def _plan(
     for job in jobs if placement is None else ():
         for target in job.targets:
             calibrate.checked_power(target, job.format, job.backend)
-    for place in targets.candidates(model):
-        if id(getattr(place.owner, place.name)) in converted and hasattr(place.owner, "is_transposed"):
-            place.owner.config._experts_implementation = "eager"  # type: ignore[union-attr]  # one matmul per expert
     return jobs
 
 
-def _settle_floats(
+def settle_floats(
     model: nn.Module, converted: set[int], dtype: torch.dtype | None, placement: Placement | None
 ) -> None:
     """Freeze, cast and move what stays in float. Copying frees it from a mapped file, and from inference mode."""

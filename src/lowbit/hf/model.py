@@ -6,6 +6,7 @@ Transformers' classes are never changed, and no reference cycle keeps a deleted 
 
 import functools
 import inspect
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ from torch import nn
 from transformers import DynamicCache, GenerationMixin, PreTrainedModel
 
 from lowbit.hf import families, forward, generate, tables
+from lowbit.hf.checkpoint.save import save
 from lowbit.hf.families import Unsupported
 from lowbit.hf.fast_path import FastPath
 from lowbit.hf.limits import check_prompt
@@ -93,6 +95,10 @@ class LowBitModule(Subclassed):
 
     lowbit_conversion: Conversion
 
+    def save_low_bit(self: Any, folder: str | os.PathLike) -> None:
+        """Write a self-contained folder that `load_low_bit` and `from_pretrained` open on any device."""
+        save(self, folder, self.lowbit_conversion.low_bit)
+
     def _apply(self: Any, fn: Callable, recurse: bool = True) -> Any:
         for stack in fast_stacks(self):
             stack.lowbit_fast_path.forget()
@@ -113,6 +119,14 @@ class LowBitModule(Subclassed):
 
 
 class LowBitPreTrainedModel(Subclassed):
+    def save_pretrained(self: Any, save_directory: str | os.PathLike, **options: Any) -> None:
+        if ignored := [
+            name for name, value in options.items() if value and name not in ("safe_serialization", "is_main_process")
+        ]:
+            raise TypeError(f"A low-bit model is saved in lowbit's own layout, which takes no {ignored[0]}.")
+        if options.get("is_main_process", True):
+            self.save_low_bit(save_directory)
+
     def get_memory_footprint(self: Any, return_buffers: bool = True) -> int:
         return super().get_memory_footprint(return_buffers) + packed_bytes(self)  # type: ignore[misc]
 

@@ -171,13 +171,15 @@ def install(owner: nn.Module, name: str, source: Source, flipped: bool) -> None:
     """Put a view of `source` in place of the parameter `name`."""
     owner._parameters.pop(name, None)
     vars(owner)[name] = WeightView(source, flipped)
+    if len(source.shape) == 3:
+        owner.config._experts_implementation = "eager"  # type: ignore[union-attr]  # one matmul per expert
     if isinstance(source, PackedWeight):
         owner.add_module(name + SUFFIX, source)
 
 
 def uninstall(owner: nn.Module, name: str, parameter: nn.Parameter) -> None:
     owner._modules.pop(name + SUFFIX, None)
-    del vars(owner)[name]
+    vars(owner).pop(name, None)
     owner._parameters[name] = parameter
     for other in [key for key in owner._parameters if key != name]:  # the weight comes first, as it did
         owner._parameters[other] = owner._parameters.pop(other)
@@ -185,7 +187,7 @@ def uninstall(owner: nn.Module, name: str, parameter: nn.Parameter) -> None:
 
 def views(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, WeightView]]:
     """Each converted weight: its module's path, that module, its parameter's name, and the view."""
-    for path, module in model.named_modules():
+    for path, module in model.named_modules(remove_duplicate=False):
         for name, value in list(vars(module).items()):
             if isinstance(value, WeightView):
                 yield path, module, name, value
@@ -199,3 +201,13 @@ def packed(module: nn.Module) -> PackedWeight | None:
 def packed_bytes(model: nn.Module) -> int:
     storages = {module.storage for module in model.modules() if isinstance(module, PackedWeight)}
     return sum(storage.matrix.nbytes for storage in storages)
+
+
+def float_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """What `state_dict` holds besides the converted weights."""
+    return {
+        f"{path}.{name}".lstrip("."): tensor
+        for path, module in model.named_modules(remove_duplicate=False)
+        for name, tensor in (*module._parameters.items(), *module._buffers.items())
+        if tensor is not None and name not in module._non_persistent_buffers_set
+    }

@@ -22,6 +22,12 @@ class Place:
     flipped: bool  # stored as [columns, rows]
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        """As [rows, columns], or a stack of those."""
+        weight = getattr(self.owner, self.name)
+        return tuple((weight.mT if self.flipped else weight).shape)
+
+    @property
     def label(self) -> str:
         return self.path if self.name == "weight" and self.path else f"{self.path}.{self.name}".lstrip(".")
 
@@ -51,7 +57,7 @@ class Target:
 
 def candidates(model: nn.Module) -> Iterator[Place]:
     """The float weights of linear layers, experts and embeddings."""
-    for path, module in model.named_modules():
+    for path, module in model.named_modules(remove_duplicate=False):
         for name, parameter in module._parameters.items():
             if parameter is None or not parameter.is_floating_point():
                 continue
@@ -64,7 +70,7 @@ def candidates(model: nn.Module) -> Iterator[Place]:
 def choose(model: nn.Module, skipped: Sequence[str]) -> list[list[Target]]:
     """The weights to convert. Those in one list read the same input, and will share a matrix."""
     uses: dict[int, int] = {}
-    for module in model.modules():
+    for _, module in model.named_modules(remove_duplicate=False):
         for parameter in module._parameters.values():
             uses[id(parameter)] = uses.get(id(parameter), 0) + 1
 

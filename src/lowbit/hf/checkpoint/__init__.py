@@ -1,0 +1,1 @@
+"""lowbit's own checkpoints. docs/checkpoints.md gives the layout."""

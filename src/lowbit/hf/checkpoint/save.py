@@ -1,0 +1,148 @@
+"""Write a checkpoint. All of it is staged first, so a save that fails leaves the folder as it was."""
+
+import copy
+import hashlib
+import os
+import secrets
+import shutil
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.dynamic_module_utils import custom_object_save
+
+from lowbit.hf.checkpoint import manifest
+from lowbit.hf.checkpoint.manifest import Manifest, MatrixEntry, Shard
+from lowbit.hf.packed import SUFFIX, PackedWeight, Storage, float_tensors, views
+
+SHARD_BYTES = 512 << 20  # saving needs about this much memory beyond the model
+STAGING = ".lowbit-staging"
+COMPANIONS = (
+    *("tokenizer*.json", "*.model", "*.tiktoken", "*.spm", "vocab.*", "merges.txt", "added_tokens.json"),
+    *("special_tokens_map.json", "normalizer.json", "chat_template.*", "*processor_config.json"),
+    *("tokenization_*.py", "*processing_*.py"),
+)
+
+
+def save(model: nn.Module, folder: str | os.PathLike, low_bit: str | None) -> None:
+    folder = Path(folder)
+    if any(hasattr(module, "base_layer") for module in model.modules()):
+        raise ValueError("This model carries an adapter. Save that with PEFT, and unload it before saving the model.")
+    folder.mkdir(parents=True, exist_ok=True)
+    staging, earlier = folder / STAGING, None
+    with suppress(OSError, ValueError):
+        earlier = Manifest.read(folder / manifest.NAME)
+    shutil.rmtree(staging, ignore_errors=True)  # left by a save that was killed
+    staging.mkdir()
+    try:
+        companions = _stage_settings(model, folder, staging, earlier) if isinstance(model, PreTrainedModel) else {}
+        shards = list(_stage_shards(model, staging))
+        Manifest(type(model).__name__, low_bit, shards, companions).write(staging)
+        # New shards have new names, so the old checkpoint stays whole until the manifest is replaced.
+        files = sorted(staging.iterdir(), key=lambda file: (file.name == manifest.NAME, file.suffix != ".safetensors"))
+        for file in files:
+            with file.open("rb+") as opened:
+                os.fsync(opened.fileno())
+        for file in files:
+            file.replace(folder / file.name)
+    except SafetensorError as error:
+        raise OSError(f"Cannot write to {folder}, which is as it was: {error}") from error
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+    if earlier is not None:
+        outdated = [name for name in _own_companions(folder, earlier) if name not in companions] if companions else []
+        for name in [*(shard.name for shard in earlier.shards), *outdated]:
+            (folder / name).unlink(missing_ok=True)
+
+
+def _stage_shards(model: nn.Module, staging: Path) -> Iterator[Shard]:
+    stamp, count = secrets.token_hex(4), 0
+    entries: list[MatrixEntry] = []
+    tensors: dict[str, Tensor] = {}
+
+    def flush() -> Shard:
+        nonlocal entries, tensors, count
+        count += 1
+        shard = Shard(f"lowbit-{stamp}-{count:05}.safetensors", entries)
+        save_file(tensors, staging / shard.name)
+        entries, tensors = [], {}
+        return shard
+
+    for entry, more in _pieces(model):
+        if tensors and sum(x.nbytes for x in [*tensors.values(), *more.values()]) > SHARD_BYTES:
+            yield flush()
+        entries += [entry] if entry else []
+        tensors |= more
+    yield flush()
+
+
+def _pieces(model: nn.Module) -> Iterator[tuple[MatrixEntry | None, dict[str, Tensor]]]:
+    """What must stay in one shard: a matrix, or a tensor that is not converted."""
+    storages: dict[Storage, dict[PackedWeight, list[str]]] = {}
+    for path, _, name, view in views(model):
+        assert isinstance(view.source, PackedWeight)
+        storages.setdefault(view.source.storage, {}).setdefault(view.source, []).append(f"{path}.{name}".lstrip("."))
+    for storage, names in storages.items():
+        weights = sorted(names, key=lambda weight: weight.part_indices.start)
+        entry = MatrixEntry(storage.matrix.format.name, [names[weight] for weight in weights], weights[0].calibrated)
+        fields = ((weight, *field) for weight in weights for field in weight.portable_tensors().items())
+        yield entry, {f"{names[weight][0]}{SUFFIX}.{field}": tensor.cpu() for weight, field, tensor in fields}
+    seen = set()
+    for name, tensor in float_tensors(model).items():
+        if id(tensor) not in seen:
+            seen.add(id(tensor))
+            yield None, {name: tensor.detach().to("cpu", copy=True).contiguous()}
+
+
+def _stage_settings(model: Any, folder: Path, staging: Path, earlier: Manifest | None) -> dict[str, str]:
+    """The configs, and the tokenizer and processor of the model's source. Gives the digests of the latter."""
+    config = copy.deepcopy(model.config)
+    config.architectures, config.dtype = [type(model).__name__], model.dtype
+    config.quantization_config = {"quant_method": manifest.QUANT_METHOD}
+    if model._auto_class is not None:
+        custom_object_save(model, staging, config=config)
+    config.save_pretrained(staging)
+    if model.can_generate():
+        model.generation_config.to_json_file(staging / "generation_config.json")
+    if set(_companions_in(folder)) - set(_own_companions(folder, earlier)):
+        return {}  # the caller has saved a tokenizer here
+    source = _source_folder(model.config)
+    for name in _companions_in(source) if source else ():
+        shutil.copyfile(Path(source or "", name), staging / name)
+    return {name: _digest(staging / name) for name in _companions_in(staging)}
+
+
+def _source_folder(config: Any) -> Path | None:
+    name = str(config.name_or_path)
+    if not name or Path(name).is_dir():
+        return Path(name) if name else None
+    try:
+        revision = getattr(config, "_commit_hash", None)
+        return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=list(COMPANIONS)))
+    except (OSError, ValueError) as error:
+        warnings.warn(
+            f"The tokenizer of {name} is out of reach, so save it beside the model yourself: {error}", stacklevel=5
+        )
+        return None
+
+
+def _companions_in(folder: Path) -> list[str]:
+    return [file.name for file in folder.iterdir() if file.is_file() and any(fnmatch(file.name, p) for p in COMPANIONS)]
+
+
+def _own_companions(folder: Path, earlier: Manifest | None) -> list[str]:
+    """Those that an earlier save wrote, and that nobody has changed since."""
+    recorded = earlier.companions if earlier else {}
+    return [name for name in _companions_in(folder) if recorded.get(name) == _digest(folder / name)]
+
+
+def _digest(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
