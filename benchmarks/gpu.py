@@ -65,6 +65,7 @@ def measure_stock(config):
     with torch.device("cuda"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     first = first_token(model)
+    latency(model, 1)  # attention picks a kernel for each new length
     yield "transformers, bf16", [f"{latency(model, 1):.2f}", f"{first:.1f}"]
     model.generation_config.cache_implementation = "static"  # with which generate compiles the decode step
     latency(model, 2)

@@ -220,3 +220,11 @@ def test_bad_arguments_are_named(tmp_path):
             AutoModelForCausalLM.from_pretrained(tmp_path / "absent", **arguments)
     with pytest.raises(ValueError, match="already in low-bit"):
         lowbit.optimize_model(converted()[0], "sym_int8")
+
+
+def test_a_parameter_of_the_wrong_size_never_reaches_a_kernel():
+    model = converted()[0]
+    model.model.layers[1].input_layernorm.weight = nn.Parameter(torch.ones(5000), False)
+    with pytest.raises(RuntimeError, match="size of tensor"):
+        model(prompt(1, 3))
+    assert "do not agree" in lowbit.report(model).reason

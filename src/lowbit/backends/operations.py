@@ -23,6 +23,10 @@ class Norm:
     bias: Tensor | None = None
     centred: bool = False
 
+    def __post_init__(self) -> None:
+        if self.bias is not None and self.bias.shape != self.weight.shape:
+            raise ValueError("a bias does not fit its norm")
+
 
 @dataclass(frozen=True, eq=False)
 class Linear:
@@ -32,6 +36,10 @@ class Linear:
     bias: Tensor | None = None  # float32 [matrix.rows]
     activation: Activation | None = None
     gated: bool = False
+
+    def __post_init__(self) -> None:
+        if self.bias is not None and self.bias.shape != (self.matrix.rows,):
+            raise ValueError("a bias does not fit its layer")
 
     @property
     def width(self) -> int:

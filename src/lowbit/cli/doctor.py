@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from lowbit import backends, formats
+from lowbit import __version__, backends, formats
 from lowbit.backends.cpu import isa
 from lowbit.backends.cpu.jit.compiler import cache_folder
 from lowbit.backends.cpu.team import openmp_entry
@@ -44,8 +44,9 @@ def doctor(_: Namespace) -> int:
 
 
 def _versions() -> str:
-    packages = (f"{name} {version(name)}" for name in ("lowbit", "torch", "transformers", "llvmlite"))
-    return ", ".join([*packages, f"Python {platform.python_version()} on {platform.system()} {platform.machine()}"])
+    packages = (f"{name} {version(name)}" for name in ("torch", "transformers", "llvmlite"))
+    python = f"Python {platform.python_version()} on {platform.system()} {platform.machine()}"
+    return ", ".join([f"lowbit {__version__}", *packages, python])
 
 
 def _threads() -> str:

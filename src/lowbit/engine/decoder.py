@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from lowbit.backends.operations import Attention, CacheShape, Linear, Norm, Operations, Rows
-from lowbit.formats import Matrix
+from lowbit.formats import Matrix, padded
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,6 +18,19 @@ class Layer:
     mlp_in: Linear
     mlp_out: Linear
 
+    def fits(self, width: int) -> bool:
+        """Whether each part takes what the one before it gives."""
+        heads = self.attention
+        linears = (self.qkv, self.attention_out, self.mlp_in, self.mlp_out)
+        columns = (width, heads.heads * heads.head_dim, width, self.mlp_in.matrix.parts[0])
+        return (
+            self.attention_norm.width == self.mlp_norm.width == width
+            and all(norm is None or norm.width == heads.head_dim for norm in (heads.query_norm, heads.key_norm))
+            and tuple(linear.matrix.columns for linear in linears) == columns
+            and self.attention_out.matrix.parts == self.mlp_out.matrix.parts == (width,)
+            and heads.value_column + heads.kv_heads * heads.head_dim <= self.qkv.width
+        )
+
 
 @dataclass(frozen=True, eq=False)
 class Decoder:
@@ -27,6 +40,20 @@ class Decoder:
     position_table: Tensor | None = None  # learned positions
     embedding: Matrix | None = None
     head: Linear | None = None
+
+    def __post_init__(self) -> None:
+        """Kernels trust these sizes."""
+        widths = [self.final_norm and self.final_norm.width, self.embedding and self.embedding.columns]
+        widths.append(self.head and self.head.matrix.columns)
+        caches = {(layer.attention.kv_heads, layer.attention.head_dim) for layer in self.layers}
+        has_room = self.position_table is None or self.position_table.shape[1] == padded(self.width)
+        if (
+            not has_room
+            or len(caches) > 1
+            or set(widths) - {None, self.width}
+            or not all(layer.fits(self.width) for layer in self.layers)
+        ):
+            raise ValueError("the sizes of the decoder's parts do not agree")
 
     @property
     def cache_shape(self) -> CacheShape:

@@ -4,8 +4,8 @@ import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import chain
-from operator import attrgetter
+from itertools import chain, repeat
+from operator import attrgetter, contains
 from typing import Any
 
 import torch
@@ -27,8 +27,9 @@ class Watch:
         self._children = [module._modules for module in modules if module._modules]
         self._tensors = [held for module in modules for held in (module._parameters, module._buffers) if held]
         self._storages = [module.storage for module in inner if isinstance(module, PackedWeight)]
-        self._attributes = [vars(module) for module in inner]
-        self._hooks = [hooks for module in inner for hooks in (module._forward_hooks, module._forward_pre_hooks)]
+        called = [module for module in inner if not isinstance(module, PackedWeight)]
+        self._attributes = [vars(module) for module in called]
+        self._hooks = [hooks for module in called for hooks in (module._forward_hooks, module._forward_pre_hooks)]
         self._hooks += [torch_modules._global_forward_hooks, torch_modules._global_forward_pre_hooks]
         self._state = self._observe()
         self.devices = {x.device for x in self.tensors()} | {m.device for m in inner if isinstance(m, PackedWeight)}
@@ -52,7 +53,7 @@ class Watch:
             # Transformers leaves its own hooks in place after use, and they then do nothing.
             if any(getattr(hook, "__name__", "") != "output_capturing_hook" for hook in hooks.values()):
                 raise Unsupported("a module has a forward hook")
-        if any("forward" in attributes for attributes in self._attributes):
+        if any(map(contains, self._attributes, repeat("forward"))):
             raise Unsupported("a module's forward has been replaced")
         if torch.is_grad_enabled() and any(map(attrgetter("requires_grad"), self.tensors())):
             raise Unsupported("a parameter needs gradients")
@@ -113,7 +114,7 @@ def _record(stack: Any, head: nn.Module | None, stock_forward: Callable) -> Engi
         raise Unsupported("the model has no layers")
     try:
         decoder = family.read(stack)
-    except AttributeError as error:
+    except (AttributeError, ValueError) as error:
         raise Unsupported(f"a module of the decoder has been replaced ({error})") from error
     weights = [module for module in layers.modules() if isinstance(module, PackedWeight)]
     backend = weights[0].storage.backend

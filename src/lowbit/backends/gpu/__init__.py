@@ -1,5 +1,6 @@
 """The GPU backend: Triton kernels on the portable layout."""
 
+import struct
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
@@ -49,7 +50,9 @@ class GpuBackend(Backend):
 
     def staged(self, numbers: list[int]) -> Tensor:
         """In host memory that the device can copy from by itself."""
-        return torch.tensor(numbers, dtype=torch.int64, device="cpu", pin_memory=not self.target.is_interpreted)
+        staged = torch.empty(len(numbers), dtype=torch.int64, device="cpu", pin_memory=not self.target.is_interpreted)
+        struct.pack_into(f"{len(numbers)}q", staged.numpy().data, 0, *numbers)  # several times faster than torch.tensor
+        return staged
 
     def upload(self, numbers: list[int]) -> Tensor:
         return self.staged(numbers).to(self.device, non_blocking=True)

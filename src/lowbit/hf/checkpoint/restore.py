@@ -75,10 +75,8 @@ def _read_matrix(
         raise KeyError(firsts[0])
     backend = backends.for_device(device_of(placement, places[firsts[0]].path))
     parts = [shapes[0][1]] * shapes[0][0] if is_stack else [shape[0] for shape in shapes]
-    storage, weights = (
-        Storage(Matrix.allocate(formats.resolve(entry.format), parts, columns, backend.zeros), backend),
-        {},
-    )
+    storage = Storage(Matrix.allocate(formats.resolve(entry.format), parts, columns, backend.zeros), backend)
+    weights: dict[str, PackedWeight] = {}
     for part, names in enumerate(entry.weights):
         weight = PackedWeight(storage, None if is_stack else part, dtype, bool(entry.calibrated))
         fields = {}

@@ -7,7 +7,7 @@ Many rows first widen a strip of 4-bit codes to bytes in scratch, and then reuse
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from lowbit.backends.cpu.jit.arithmetic import ACTIVATIONS, ceil_div, minimum
+from lowbit.backends.cpu.jit.arithmetic import ACTIVATIONS, ceil_div, clamp, minimum
 from lowbit.backends.cpu.jit.kernel import Kernel, Team
 from lowbit.backends.cpu.jit.language import (
     CACHE_LINE,
@@ -23,7 +23,6 @@ from lowbit.backends.cpu.jit.language import (
     constant,
     i8,
     i32,
-    i64,
     loop,
     select,
     stack,
@@ -76,7 +75,12 @@ def matmul(
     runs = ceil_div(tokens, ROWS_PER_TASK)
     product = product_for(team.isa, variant.format, columns)
     widened = Variable(constant(-1))
-    with team.tasks(strips * runs) as task:
+    # Taking a task stalls the streams, so a few tokens take several strips at a time.
+    pieces, together = strips * runs, select(is_few, clamp(strips // (16 * team.size), 1, 4), 1)
+    with (
+        team.tasks(ceil_div(pieces, together)) as taken,
+        loop(taken * together, minimum((taken + 1) * together, pieces)) as task,
+    ):
         band, place = task // (BAND * strips), task % (BAND * strips)
         band_runs = minimum(runs - band * BAND, BAND)
         index, first = place // band_runs, (band * BAND + place % band_runs) * ROWS_PER_TASK
@@ -94,7 +98,11 @@ def matmul(
                 with when(widened.value.differs(index)):
                     strip.widen()
                     widened.value = index
-            strip.multiply(first, minimum(first + ROWS_PER_TASK, tokens), team.isa.tile.rows, streams=False)
+            stop, height = minimum(first + ROWS_PER_TASK, tokens), team.isa.tile.rows
+            # The first two tiles fetch the next strip. The others are a few percent faster for not having to.
+            lead = select(first.equals(band * BAND * ROWS_PER_TASK), minimum(first + 2 * height, stop), first)
+            strip.multiply(first, lead, height, streams=False, fetches_next=True)
+            strip.multiply(lead, stop, height, streams=False)
 
 
 def _panel_indices(strip: Value, strips: Value, is_few: Value, gated: bool) -> Pointer:
@@ -153,23 +161,24 @@ class Strip:
                     self.widened(slot, step, word).store(weights)
 
     def prefetch_next(self, turn: Value, step: Value) -> None:
-        """While a task runs from the cache, its first two tiles each fetch half of the strip that follows this one."""
+        """Fetch half of the strip that follows this one."""
         distance = STRIP // 2 if self.variant.gated else STRIP
         for slot in (turn % 2 * 2, turn % 2 * 2 + 1):
             panel = Panel.at(
                 self.variant.format, self.codes, self.group_scales, self.product.columns, self.indices[slot] + distance
             )
             for word in range(STEP_WORDS):
-                panel.word(step * (turn < 2).to(i64, signed=False), word).prefetch(level=2)
+                panel.word(step, word).prefetch(level=2)
 
-    def multiply(self, first: Value, stop: Value, height: int, streams: bool) -> None:
+    def multiply(self, first: Value, stop: Value, height: int, streams: bool, fetches_next: bool = False) -> None:
         """Tokens `first` to `stop`, in tiles of `height` rows and as many panels as the registers hold."""
         tile, product = self.team.isa.tile, self.product
         fitting = tile.rows * tile.vectors // height
         width = max(panels for panels in (1, 2, STRIP) if panels <= fitting)
         sums = stack(product.element, height * PAD)
-        for slot in range(STRIP):
-            (self.row_scales + self.indices[slot] * LANES).prefetch()
+        for place in range(STRIP):  # what `finish` needs first
+            for start in (self.row_scales, self.out + first * self.out_stride):
+                (start + self.indices[place] * LANES).prefetch()
         with loop(first, stop, height) as token:
             rows = [self.row(token + offset) for offset in range(height)]
             with loop(0, STRIP // width) as across:
@@ -177,8 +186,8 @@ class Strip:
                 panels = [self.panel(slot) for slot in slots]
 
                 def operands(index: int, step: Value) -> Operands:
-                    if not streams and index == 0:
-                        self.prefetch_next((token - first) // height * (STRIP // width) + across, step)
+                    if fetches_next and index == 0:
+                        self.prefetch_next(token // height + across, step)
                     if streams or not self.variant.format.has_group_scales:
                         return (self.streamed if streams else product.decode)(panels[index], step)
                     return (

@@ -11,7 +11,17 @@ from functools import reduce
 
 from lowbit.backends.cpu.blocks import VALUE_PEAK
 from lowbit.backends.cpu.isa import Isa
-from lowbit.backends.cpu.jit.arithmetic import ROUNDER, across_each, exp2, fma, maximum, power_of_two, total
+from lowbit.backends.cpu.jit.arithmetic import (
+    ROUNDER,
+    across_each,
+    ceil_div,
+    exp2,
+    fma,
+    maximum,
+    minimum,
+    power_of_two,
+    total,
+)
 from lowbit.backends.cpu.jit.language import (
     LANES,
     Pointer,
@@ -118,6 +128,9 @@ def add_block(isa: Isa, rows: Rows, states: State, record: Pointer, upcoming: Po
     key_scales, value_exponents = (record.view(f32) + field for field in (layout.key_scales, layout.exponents))
     for at in range(layout.key_scales, layout.size, LANES):
         (upcoming + at).prefetch()
+    filled_pairs = minimum(ceil_div(rows.slots_seen(rows.count - 1)[1] - first_slot, 2), BLOCK_SIZE // 2)
+    with when(first_slot.equals(0)), loop(0, filled_pairs * layout.width, LANES) as word:  # no block came before it
+        (record + layout.values + word).prefetch()
 
     def score(row: Value, column: Value, dots: Value) -> None:
         # A value's exponent joins its score, so that the rounded weights apply to the stored integers.
@@ -158,7 +171,7 @@ def add_block(isa: Isa, rows: Rows, states: State, record: Pointer, upcoming: Po
         _blend(states[row].start + column, keeps[row], sums.to(f32), gains[row])
 
     values = (record + layout.values, upcoming + layout.values)
-    Products(isa, weights, BLOCK_SIZE // 2, *values, BLOCK_SIZE // 2, layout.width, accumulate).run(rows)
+    Products(isa, weights, BLOCK_SIZE // 2, *values, filled_pairs, layout.width, accumulate).run(rows)
 
 
 @dataclass(frozen=True)
@@ -170,7 +183,7 @@ class Products:
     input_stride: int
     matrix: Pointer
     upcoming: Pointer  # the next block's matrix
-    depth: int
+    depth: Value | int
     width: int
     use: Callable[[Value, Value, Value], None]  # takes a row, a column and 16 sums
 
