@@ -228,3 +228,10 @@ def test_a_parameter_of_the_wrong_size_never_reaches_a_kernel():
     with pytest.raises(RuntimeError, match="size of tensor"):
         model(prompt(1, 3))
     assert "do not agree" in lowbit.report(model).reason
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt_neox"])
+def test_torch_compile_leaves_the_kernels_alone(kind):
+    model, ids = converted(kind)[0], prompt(1, 9)
+    assert error(torch.compile(model.forward, backend="aot_eager", dynamic=True)(ids).logits, model(ids).logits) < 0.02
+    assert not any("dequantized" in note for note in lowbit.report(model).notes)

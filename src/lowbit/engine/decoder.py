@@ -43,7 +43,7 @@ class Decoder:
 
     def __post_init__(self) -> None:
         """Kernels trust these sizes."""
-        widths = [self.final_norm and self.final_norm.width, self.embedding and self.embedding.columns]
+        widths: list = [self.final_norm and self.final_norm.width, self.embedding and self.embedding.columns]
         widths.append(self.head and self.head.matrix.columns)
         caches = {(layer.attention.kv_heads, layer.attention.head_dim) for layer in self.layers}
         has_room = self.position_table is None or self.position_table.shape[1] == padded(self.width)

@@ -95,6 +95,8 @@ class WeightView(Tensor):
             return func(*args, **kwargs)
 
 
+torch._dynamo.config.nontraceable_tensor_subclasses.add(WeightView)  # torch.compile breaks its graph at each use
+
 # Each of these gives None for a call that it does not cover.
 
 
