@@ -63,7 +63,7 @@ def test_packing_loses_nothing(backend, format):
 def test_matmul(backend, format, columns, rows):
     matrix = quantized(backend, format, torch.randn(rows, columns))
     linear = Linear(matrix, formats.pad_columns(torch.randn(rows)).to(backend.device))
-    for tokens in (1, 2, 3, 8, 9, 17, 65, 101):
+    for tokens in (1, 2, 3, 8, 9, 17, 65, 101, 270):
         assert error(*both(backend, torch.randn(tokens, columns), linear)) < tolerance(backend, format)
 
 

@@ -9,7 +9,7 @@ from lowbit.backends.cpu.jit.language import Value, call, fence, i32
 
 class Avx512Vnni(Avx2):
     name = "avx512_vnni"
-    features = (*Avx2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
+    features = (*Avx2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni", "prfchw")
     tile = Tile(6, 4)
     weight_bias = 128
     multiplies_nibbles = False

@@ -206,9 +206,9 @@ class Pointer:
     def is_set(self) -> Value:
         return Value(current.get().icmp_unsigned("!=", self.llvm, ptr(None)))
 
-    def prefetch(self, level: int = 1) -> None:
+    def prefetch(self, level: int = 1, writes: bool = False) -> None:
         """Start fetching into that cache level. Any address is safe."""
-        call("llvm.prefetch.p0", void, self, *(constant(flag, i32) for flag in (0, 4 - level, 1)))
+        call("llvm.prefetch.p0", void, self, *(constant(flag, i32) for flag in (int(writes), 4 - level, 1)))
 
     def fetch_add(self, amount: Value) -> Value:
         return Value(current.get().atomic_rmw("add", self.llvm, amount.llvm, "acq_rel"))

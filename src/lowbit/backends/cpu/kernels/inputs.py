@@ -133,6 +133,8 @@ def prepare(
             load = _normalised(norm, x + row * x_stride, width, eps, weight, bias)
             prepared = PreparedRow(out + row * out_stride)
             if to_int8:
+                with loop(0, out_stride, CACHE_LINE) as offset:  # other cores hold these lines, from the last matmul
+                    (prepared.start + out_stride + offset).prefetch(writes=True)
                 transformed = team.scratch.view(f32)
                 peak = transform_row(load, channel_scales, columns, transformed)
                 _round(transformed, peak, columns, prepared, team.isa.multiplies_nibbles)

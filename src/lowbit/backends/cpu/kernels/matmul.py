@@ -7,7 +7,7 @@ Many rows first widen a strip of 4-bit codes to bytes in scratch, and then reuse
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from lowbit.backends.cpu.jit.arithmetic import ACTIVATIONS, ceil_div, clamp, minimum
+from lowbit.backends.cpu.jit.arithmetic import ACTIVATIONS, ceil_div, clamp, maximum, minimum
 from lowbit.backends.cpu.jit.kernel import Kernel, Team
 from lowbit.backends.cpu.jit.language import (
     CACHE_LINE,
@@ -20,7 +20,6 @@ from lowbit.backends.cpu.jit.language import (
     Value,
     Variable,
     Words,
-    constant,
     i8,
     i32,
     loop,
@@ -37,8 +36,7 @@ from lowbit.formats import PAD, Format
 STRIP = PAD // LANES  # panels
 PREFETCH_BYTES = 2048  # in front of each stream; the best of 0 to 4096 on Zen 5 and on Sapphire Rapids
 FEW_ROWS = 8  # the most that stream
-ROWS_PER_TASK = 96
-BAND = 3  # tasks' worth of rows that meet every strip before the next rows start, and so stay in the cache
+ROWS_PER_TASK = 264  # these meet every strip before the next rows start, and so stay in the cache
 MAX_TILE_ROWS = 6  # tiles read, and ignore, up to this many rows past the input's end
 
 
@@ -73,17 +71,15 @@ def matmul(
     tokens, strips = count[0], rows // PAD
     is_few = tokens <= FEW_ROWS
     runs = ceil_div(tokens, ROWS_PER_TASK)
+    run_rows = ceil_div(tokens, maximum(runs, 1) * team.isa.tile.rows) * team.isa.tile.rows
     product = product_for(team.isa, variant.format, columns)
-    widened = Variable(constant(-1))
     # Taking a task stalls the streams, so a few tokens take several strips at a time.
     pieces, together = strips * runs, select(is_few, clamp(strips // (16 * team.size), 1, 4), 1)
     with (
         team.tasks(ceil_div(pieces, together)) as taken,
         loop(taken * together, minimum((taken + 1) * together, pieces)) as task,
     ):
-        band, place = task // (BAND * strips), task % (BAND * strips)
-        band_runs = minimum(runs - band * BAND, BAND)
-        index, first = place // band_runs, (band * BAND + place % band_runs) * ROWS_PER_TASK
+        index, first = task % strips, task // strips * run_rows
         strip = Strip(
             team, variant, product, _panel_indices(index, strips, is_few, variant.gated),
             x, x_stride, codes, group_scales, row_scales, bias, out, out_stride, accumulate,
@@ -95,12 +91,10 @@ def matmul(
             strip.multiply(first, tokens, min(4, team.isa.tile.rows), streams=True)
         with when(tokens > FEW_ROWS):
             if variant.format.has_group_scales:
-                with when(widened.value.differs(index)):
-                    strip.widen()
-                    widened.value = index
-            stop, height = minimum(first + ROWS_PER_TASK, tokens), team.isa.tile.rows
+                strip.widen()
+            stop, height = minimum(first + run_rows, tokens), team.isa.tile.rows
             # The first two tiles fetch the next strip. The others are a few percent faster for not having to.
-            lead = select(first.equals(band * BAND * ROWS_PER_TASK), minimum(first + 2 * height, stop), first)
+            lead = minimum(first + 2 * height, stop)
             strip.multiply(first, lead, height, streams=False, fetches_next=True)
             strip.multiply(lead, stop, height, streams=False)
 
@@ -170,22 +164,32 @@ class Strip:
             for word in range(STEP_WORDS):
                 panel.word(step, word).prefetch(level=2)
 
+    def prefetch_inputs(self, token: Value, height: int, step: Value) -> None:
+        """Fetch one step's share of the next tile's rows, which lie side by side."""
+        share = height * self.product.input_words * 4
+        for offset in range(0, share, CACHE_LINE):
+            (self.row(token).start + step * share + offset).prefetch()
+
     def multiply(self, first: Value, stop: Value, height: int, streams: bool, fetches_next: bool = False) -> None:
         """Tokens `first` to `stop`, in tiles of `height` rows and as many panels as the registers hold."""
         tile, product = self.team.isa.tile, self.product
         fitting = tile.rows * tile.vectors // height
         width = max(panels for panels in (1, 2, STRIP) if panels <= fitting)
         sums = stack(product.element, height * PAD)
-        for place in range(STRIP):  # what `finish` needs first
-            for start in (self.row_scales, self.out + first * self.out_stride):
-                (start + self.indices[place] * LANES).prefetch()
+        for place in range(STRIP):
+            (self.row_scales + self.indices[place] * LANES).prefetch()
         with loop(first, stop, height) as token:
             rows = [self.row(token + offset) for offset in range(height)]
+            with loop(token, token + height) as soon:
+                for place in range(STRIP // 2 if self.variant.gated else STRIP):
+                    (self.out + soon * self.out_stride + self.indices[place] * LANES).prefetch(writes=True)
             with loop(0, STRIP // width) as across:
                 slots = [across * width + offset if width < STRIP else offset for offset in range(width)]
                 panels = [self.panel(slot) for slot in slots]
 
                 def operands(index: int, step: Value) -> Operands:
+                    if not streams and index == 0:
+                        self.prefetch_inputs(token + height, height, step)
                     if fetches_next and index == 0:
                         self.prefetch_next(token // height + across, step)
                     if streams or not self.variant.format.has_group_scales:
