@@ -214,6 +214,7 @@ def test_bad_arguments_are_named(tmp_path):
         ({"device_map": "cuda:99"}, "Those present are: cpu"),
         ({"modules_to_not_convert": "lm_head"}, "must be a list"),
         ({"dtype": torch.int8}, "dtype must be"),
+        ({"state_dict": {}}, "call lowbit.optimize_model"),
         ({}, "Give a folder that holds config.json"),
     ]:
         with pytest.raises((ValueError, TypeError, OSError), match=message):

@@ -32,6 +32,8 @@ def load(auto_class: Any, name: str | os.PathLike, options: Options, *args: Any,
     asked = parse_dtype(next(filter(None, [kwargs.pop("dtype", None), kwargs.pop("torch_dtype", None)]), None))
     if kwargs.get("quantization_config") is not None:
         raise ValueError("lowbit does the quantizing: pass load_in_low_bit in place of quantization_config.")
+    if kwargs.get("state_dict") is not None:  # loading gives up the memory of the weights that it reads
+        raise ValueError("Load a state_dict into a float model, and then call lowbit.optimize_model.")
 
     def settle(model: nn.Module, low_bit: str | None) -> tuple[torch.dtype | None, Placement]:
         places = stated or placement.automatic(model, formats.resolve(low_bit).bits if low_bit else None, max_memory)
