@@ -64,14 +64,14 @@ class Job:
 
 def checked_power(target: Target, format: Format, backend: Backend) -> Tensor:
     """The sum of squares of each column, of a weight that the format can hold."""
-    weight = target.weight
+    weight, name = target.weight, target.places[0].tensor_name
     power = sum(map(backend.column_power, weight.unbind() if weight.ndim == 3 else [weight]))
     assert isinstance(power, Tensor)
     limit = torch.finfo(format.dtype or torch.float32).max
     if not power.sqrt().max() <= limit:  # it bounds every weight, so look closer only now
-        check_finite(target.tensor_name, weight)
+        check_finite(name, weight)
         if weight.abs().max() > limit:
-            raise ValueError(f"{target.tensor_name} holds values too large for {format.name}. Use bf16 instead.")
+            raise ValueError(f"{name} holds values too large for {format.name}. Use bf16 instead.")
     return power
 
 

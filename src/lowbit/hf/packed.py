@@ -167,6 +167,11 @@ class _Differentiable(torch.autograd.Function):
         return gradient @ ctx.weight.dequantize(ctx.expert).to(gradient), None, None
 
 
+def dotted(path: str, name: str) -> str:
+    """The full name of a module's member. The root's path is empty."""
+    return f"{path}.{name}".lstrip(".")
+
+
 def install(owner: nn.Module, name: str, source: Source, flipped: bool) -> None:
     """Put a view of `source` in place of the parameter `name`."""
     owner._parameters.pop(name, None)
@@ -206,7 +211,7 @@ def packed_bytes(model: nn.Module) -> int:
 def float_tensors(model: nn.Module) -> dict[str, Tensor]:
     """What `state_dict` holds besides the converted weights."""
     return {
-        f"{path}.{name}".lstrip("."): tensor
+        dotted(path, name): tensor
         for path, module in model.named_modules(remove_duplicate=False)
         for name, tensor in (*module._parameters.items(), *module._buffers.items())
         if tensor is not None and name not in module._non_persistent_buffers_set

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from lowbit import backends
+from lowbit.hf.packed import dotted
 
 AUTOMATIC = ("auto", "balanced", "balanced_low_0", "sequential")
 USABLE = 0.85  # of a device's free memory; the rest is for the cache and activations
@@ -53,11 +54,7 @@ def _pieces(module: nn.Module, path: str, whole: set[str]) -> list[tuple[str, li
     """The largest modules that may not be split, in order."""
     if type(module).__name__ in whole or module._parameters or not module._modules:
         return [(path, list(module.parameters()))]
-    return [
-        piece
-        for name, child in module.named_children()
-        for piece in _pieces(child, f"{path}.{name}".lstrip("."), whole)
-    ]
+    return [piece for name, child in module.named_children() for piece in _pieces(child, dotted(path, name), whole)]
 
 
 def device_of(placement: Placement, path: str) -> torch.device:
@@ -70,7 +67,7 @@ def connect(model: nn.Module, placement: Placement) -> None:
     """Have inputs follow the modules of a model that is spread over several devices."""
     if len(set(placement.values())) > 1:
         for path, module in model.named_modules():
-            if not module._modules or not any(other.startswith(f"{path}.".lstrip(".")) for other in placement):
+            if not module._modules or not any(other.startswith(dotted(path, "")) for other in placement):
                 module.register_forward_pre_hook(partial(_bring, device_of(placement, path)), with_kwargs=True)
 
 

@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 from lowbit import formats
 from lowbit.formats import Format
 from lowbit.hf import families
+from lowbit.hf.packed import dotted
 
 
 @dataclass(frozen=True)
@@ -28,8 +29,12 @@ class Place:
         return tuple((weight.mT if self.flipped else weight).shape)
 
     @property
+    def tensor_name(self) -> str:
+        return dotted(self.path, self.name)
+
+    @property
     def label(self) -> str:
-        return self.path if self.name == "weight" and self.path else f"{self.path}.{self.name}".lstrip(".")
+        return self.path if self.name == "weight" and self.path else self.tensor_name
 
 
 @dataclass(eq=False)
@@ -44,10 +49,6 @@ class Target:
     def weight(self) -> Tensor:
         """As [rows, columns], or a stack of those."""
         return self.parameter.data.mT if self.places[0].flipped else self.parameter.data
-
-    @property
-    def tensor_name(self) -> str:
-        return f"{self.places[0].path}.{self.places[0].name}".lstrip(".")
 
     def format(self, body: Format | None) -> Format:
         if body is None:

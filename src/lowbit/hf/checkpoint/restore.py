@@ -21,7 +21,7 @@ def restore(
     model: nn.Module, manifest: Manifest, locate: Callable[[str], Path], placement: Placement, dtype: torch.dtype
 ) -> None:
     """`locate` gives a shard's path. The model changes only once everything has been read and checked."""
-    places = {f"{place.path}.{place.name}".lstrip("."): place for place in targets.candidates(model)}
+    places = {place.tensor_name: place for place in targets.candidates(model)}
     wanted = float_tensors(model)
     found: dict[str, Tensor] = {}
     weights: dict[str, PackedWeight] = {}

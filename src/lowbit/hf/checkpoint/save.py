@@ -21,7 +21,7 @@ from transformers.dynamic_module_utils import custom_object_save
 
 from lowbit.hf.checkpoint import manifest
 from lowbit.hf.checkpoint.manifest import Manifest, MatrixEntry, Shard
-from lowbit.hf.packed import SUFFIX, PackedWeight, Storage, float_tensors, views
+from lowbit.hf.packed import SUFFIX, PackedWeight, Storage, dotted, float_tensors, views
 
 SHARD_BYTES = 512 << 20  # saving needs about this much memory beyond the model
 STAGING = ".lowbit-staging"
@@ -89,7 +89,7 @@ def _pieces(model: nn.Module) -> Iterator[tuple[MatrixEntry | None, dict[str, Te
     storages: dict[Storage, dict[PackedWeight, list[str]]] = {}
     for path, _, name, view in views(model):
         assert isinstance(view.source, PackedWeight)
-        storages.setdefault(view.source.storage, {}).setdefault(view.source, []).append(f"{path}.{name}".lstrip("."))
+        storages.setdefault(view.source.storage, {}).setdefault(view.source, []).append(dotted(path, name))
     for storage, names in storages.items():
         weights = sorted(names, key=lambda weight: weight.part_indices.start)
         entry = MatrixEntry(storage.matrix.format.name, [names[weight] for weight in weights], weights[0].calibrated)
