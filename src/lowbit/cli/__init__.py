@@ -72,6 +72,9 @@ def _parser() -> argparse.ArgumentParser:
     generate = command("generate", "text:generate", "answer one prompt", model, text)
     generate.add_argument("prompt", metavar="PROMPT", help="the text, or - to read it from standard input")
     generate.add_argument("--raw", action="store_true", help="continue the text, without the chat template")
+    generate.add_argument(
+        "--image", action="append", default=[], metavar="PATH_OR_URL", help="show the model an image; may be repeated"
+    )
     command("chat", "text:chat", "talk with a model; /clear starts again and /exit leaves", model, text)
 
     bench = command("bench", "bench:bench", "measure speed, load time and memory", model)
