@@ -30,12 +30,14 @@ class Clock:
         self.seconds = self.times[2] - self.times[0], self.times[-1] - self.times[2]
 
 
-def through_generate(model):
+def through_generate(model, **options):
     import torch
 
     def run(ids, count):
         prompt, clock = torch.tensor([ids]), Clock()
-        model.generate(prompt, max_new_tokens=count + 1, min_new_tokens=count + 1, do_sample=False, streamer=clock)
+        model.generate(
+            prompt, max_new_tokens=count + 1, min_new_tokens=count + 1, do_sample=False, streamer=clock, **options
+        )
         return clock.seconds
 
     return run
@@ -48,7 +50,8 @@ def lowbit(name, folder, threads, low_bit="sym_int4"):
 
     torch.set_num_threads(threads)
     model = lowbit.transformers.AutoModelForCausalLM.from_pretrained(name, load_in_low_bit=low_bit)
-    return through_generate(model), f"{lowbit.__version__}, {lowbit.report(model).backend}"
+    # Random prompts repeat themselves, which would flatter speculation.
+    return through_generate(model, lookahead=0), f"{lowbit.__version__}, {lowbit.report(model).backend}"
 
 
 def transformers(name, folder, threads):

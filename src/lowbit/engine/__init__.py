@@ -2,6 +2,7 @@
 
 from lowbit.engine.cache import BlockPool, Sequence
 from lowbit.engine.decoder import Decoder, Layer
+from lowbit.engine.predictor import Predictor
 from lowbit.engine.runner import Engine, Span
 
-__all__ = ["BlockPool", "Decoder", "Engine", "Layer", "Sequence", "Span"]
+__all__ = ["BlockPool", "Decoder", "Engine", "Layer", "Predictor", "Sequence", "Span"]

@@ -22,6 +22,7 @@ class Span(NamedTuple):
     sequence: Sequence
     positions: list[int]
     stored: list[bool] | None = None  # padding after a sequence's first token attends, but is not attended to
+    drafted: int = 0  # this many of the last tokens are guesses, so the results before each of them are wanted too
 
 
 class Engine:
@@ -79,7 +80,7 @@ class Engine:
 
 def _flatten(spans: list[Span], last_only: bool) -> Batch:
     batch = Batch([], [], [], [0], [], [])
-    for sequence, positions, stored in spans:
+    for sequence, positions, stored, drafted in spans:
         length = sequence.length
         if stored is None:
             batch.slots.extend(range(length, length + len(positions)))
@@ -92,7 +93,7 @@ def _flatten(spans: list[Span], last_only: bool) -> Batch:
         batch.positions.extend(positions)
         batch.tables.append(sequence.table)
         stop = len(batch.positions)
-        batch.kept.extend(range(stop - 1 if last_only else batch.starts[-1], stop))
+        batch.kept.extend(range(stop - 1 - drafted if last_only else batch.starts[-1], stop))
         batch.starts.append(stop)
     return batch
 

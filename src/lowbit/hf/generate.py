@@ -12,11 +12,13 @@ from transformers import EosTokenCriteria, GenerationConfig, MaxLengthCriteria, 
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from lowbit.engine import Engine, Span
+from lowbit.engine.drafts import Drafter
 from lowbit.hf import cache as paged
 from lowbit.hf.families import Unsupported
 from lowbit.hf.forward import CACHE_NAME, PREFILL
 from lowbit.hf.limits import check_positions
 from lowbit.hf.sampling import Sampler
+from lowbit.hf.speculation import predictor_of
 
 UNDERSTOOD = {"attention_mask", "position_ids", "inputs_embeds", "use_cache", "logits_to_keep", CACHE_NAME}
 
@@ -67,6 +69,7 @@ class Stopper:
 def generate(
     model: Any,
     engine: Engine,
+    drafter: Drafter | None,
     input_ids: Tensor,
     processors: Any,
     criteria: StoppingCriteriaList,
@@ -82,7 +85,7 @@ def generate(
         input_ids, config, {**arguments, PREFILL: engine}, is_first_iteration=not config.is_assistant
     )
     logits, cache = first.logits[:, -1].to(torch.float32, copy=True), arguments[CACHE_NAME]
-    decoding = Decoding(model, engine, cache)
+    decoding = Decoding(model, engine, cache, drafter, stopper.max_length - input_ids.shape[1] - 1)
     all_scores: tuple | None = () if config.return_dict_in_generate and config.output_scores else None
     all_logits: tuple | None = () if config.return_dict_in_generate and config.output_logits else None
     tracks_history = sampler.needs_history or bool(stopper.others)
@@ -111,13 +114,14 @@ def generate(
                 history = torch.cat([history, tokens[:, None].to(history.device)], dim=1)
             read = engine.backend.start_reading(tokens)
             # An accelerator starts on the next token while this one is looked at.
-            is_ahead = engine.backend.is_asynchronous and length < stopper.max_length and decoding.has_room
+            is_ahead = engine.backend.is_asynchronous and decoding.can_step_blind
             ahead = decoding.step(tokens) if is_ahead else None
             chosen.append(read())
             if streamer is not None:
                 streamer.put(torch.tensor(chosen[-1], device="cpu"))
             if stopper.all_finished(chosen[-1], length, history, all_scores):
                 break
+            decoding.observe(chosen[-1][0])
             if ahead is None and reads_in_place:
                 tokens = decoding.step(tokens, choose)
             else:
@@ -145,31 +149,50 @@ def rehearse(model: Any) -> None:
 
 
 class Decoding:
-    """One token a row at a time, on the sequences behind a cache."""
+    """One token a row at a time, on the sequences behind a cache. A draft gives the logits of later steps early."""
 
-    def __init__(self, model: Any, engine: Engine, cache: Any) -> None:
+    def __init__(self, model: Any, engine: Engine, cache: Any, drafter: Drafter | None, most_steps: float) -> None:
         store = paged.paged_store(cache)
         if store is None:
             raise ValueError(
                 "The attention mask and position_ids must have one column per token, cached ones included."
             )
-        self._config, self._engine, self._store, self._steps = model.config, engine, store, 0
+        self._config, self._predictor, self._store, self._steps = model.config, predictor_of(model, engine), store, 0
         self._sequences, self._columns = store.sequences, store.mask.shape[1]
         self._positions = store.next_positions
-        self._embed = None if engine.decoder.embedding else model.get_input_embeddings()
-        table = engine.decoder.position_table
-        self._room = torch.inf if table is None else len(table) - max(self._positions)
+        self._room = self._predictor.positions - max(self._positions)
+        self._most_steps = min(self._room, most_steps)
+        self._drafter, self._token = drafter, 0
+        self._early: list[Tensor] = []  # the logits after each drafted token that is still to come
 
     @property
-    def has_room(self) -> bool:
-        return self._steps < self._room
+    def can_step_blind(self) -> bool:
+        """Whether the next step may start before its token has been read."""
+        return self._steps < self._most_steps and not self._early and not (self._drafter and self._drafter.confidence)
+
+    def observe(self, token: int) -> None:
+        """The first row's token, once it has been read."""
+        self._token = token
+        if self._drafter and not self._drafter.append(token) and self._early:
+            self._sequences[0].crop(self._sequences[0].length - len(self._early))
+            self._early = []
 
     def step(self, tokens: Tensor, take: Any = Tensor.clone) -> Tensor:
-        if not self.has_room:
-            check_positions(self._config, self._engine.decoder, 0, max(self._positions) + self._steps, is_prompt=False)
-        spans = [Span(sequence, [start + self._steps]) for sequence, start in zip(self._sequences, self._positions)]
+        predictor, step = self._predictor, self._steps
+        if step >= self._room:
+            check_positions(self._config, predictor.engine.decoder, 0, max(self._positions) + step, is_prompt=False)
         self._steps += 1
-        return self._engine.logits(spans, self._embed(tokens) if self._embed else tokens, take)
+        if self._early:
+            return take(self._early.pop(0))
+        if self._drafter and (draft := self._drafter.propose(int(self._most_steps - self._steps))):
+            first = self._positions[0] + step
+            span = Span(self._sequences[0], list(range(first, first + 1 + len(draft))), drafted=len(draft))
+            logits, *self._early = predictor.logits(
+                [span], predictor.engine.backend.upload([self._token, *draft])
+            ).split(1)
+            return take(logits)
+        spans = [Span(sequence, [start + step]) for sequence, start in zip(self._sequences, self._positions)]
+        return predictor.logits(spans, tokens, take)
 
     def close(self, steps: int) -> None:
         """Leave the cache holding the tokens of the first `steps` steps."""

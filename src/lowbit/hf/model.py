@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from transformers import DynamicCache, GenerationMixin, PreTrainedModel
 
-from lowbit.hf import families, forward, generate, tables
+from lowbit.hf import families, forward, generate, speculation, tables
 from lowbit.hf.checkpoint.save import save
 from lowbit.hf.families import Unsupported
 from lowbit.hf.fast_path import FastPath
@@ -66,7 +66,7 @@ def _mix_in(module: Any, mixin: type) -> None:
 def restore_class(module: nn.Module) -> None:
     if isinstance(module, Subclassed):
         module.__class__ = module.stock_class
-        for name in ("lowbit_fast_path", "lowbit_conversion"):
+        for name in ("lowbit_fast_path", "lowbit_conversion", "lowbit_draft"):
             vars(module).pop(name, None)
 
 
@@ -115,6 +115,8 @@ class LowBitModule(Subclassed):
                 raise torch.OutOfMemoryError(
                     f"The device has no room for the model's {size}. It is still on {home}."
                 ) from error
+        if draft := getattr(self, "lowbit_draft", None):
+            draft._apply(fn, recurse)
         return self
 
 
@@ -142,6 +144,16 @@ class LowBitPreTrainedModel(Subclassed):
 
 
 class LowBitGeneration(Subclassed):
+    lowbit_draft: Any = None
+
+    def _prepare_generation_config(self: Any, *args: Any, lookahead: int | None = None, **kwargs: Any) -> Any:
+        config, arguments = super()._prepare_generation_config(*args, **kwargs)  # type: ignore[misc]
+        if lookahead is not None:
+            config.lookahead = lookahead
+        if speculation.lookahead_of(config) and config.num_beams > 1:
+            raise ValueError("Beam search takes no drafts. Leave out lookahead or num_beams.")
+        return config, arguments
+
     def _valid_auto_compile_criteria(self, *args: Any, **kwargs: Any) -> bool:
         return False  # the kernels are opaque to torch.compile, so it would only cost time
 
@@ -183,16 +195,57 @@ class LowBitGeneration(Subclassed):
         **model_kwargs: Any,
     ) -> Any:
         call = (input_ids, logits_processor, stopping_criteria, generation_config)
-        if isinstance(self.base_model, FastStack) and not synced_gpus:
-            fast_path = self.base_model.lowbit_fast_path
-            try:
-                engine = fast_path.engine(self.base_model)
-                generate.check_call(self, engine, generation_config, model_kwargs)
-            except Unsupported as reason:
-                fast_path.note(Unsupported(f"generate ran transformers' loop, as {reason}"))
-            else:
-                return generate.generate(self, engine, *call, streamer, model_kwargs)
-        return super()._sample(*call, synced_gpus=synced_gpus, streamer=streamer, **model_kwargs)  # type: ignore[misc]
+        lookahead = speculation.lookahead_of(generation_config)
+        wants_drafts = lookahead or (lookahead is None and self.lowbit_draft is not None)
+        if wants_drafts and len(input_ids) > 1:
+            for stack in fast_stacks(self):
+                stack.lowbit_fast_path.note(Unsupported("generate made no drafts, as the batch has several rows"))
+        if not synced_gpus and (loop := self._own_loop(call, self.lowbit_draft, streamer, model_kwargs)):
+            return loop()
+        options = {"synced_gpus": synced_gpus, "streamer": streamer, **model_kwargs}
+        if wants_drafts and len(input_ids) == 1 and generation_config.use_cache:
+            if self.lowbit_draft is None:
+                generation_config.prompt_lookup_num_tokens = lookahead
+            options |= {"inputs_tensor": input_ids, "assistant_model": self.lowbit_draft}
+            return super()._assisted_decoding(*call, **options)  # type: ignore[misc]
+        return super()._sample(*call, **options)  # type: ignore[misc]
+
+    def _assisted_decoding(
+        self: Any,
+        input_ids: torch.Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        synced_gpus: bool = False,
+        streamer: Any = None,
+        inputs_tensor: Any = None,  # transformers looks for this name
+        assistant_model: Any = None,
+        **model_kwargs: Any,
+    ) -> Any:
+        call = (input_ids, logits_processor, stopping_criteria, generation_config)
+        is_plain = len(input_ids) == 1 and not synced_gpus
+        if is_plain and (loop := self._own_loop(call, assistant_model, streamer, model_kwargs)):
+            return loop()
+        return super()._assisted_decoding(  # type: ignore[misc]
+            *call, synced_gpus, streamer, inputs_tensor, assistant_model, **model_kwargs
+        )
+
+    def _own_loop(self: Any, call: tuple, assistant: Any, streamer: Any, arguments: dict[str, Any]) -> Callable | None:
+        """Our loop, ready to run, unless the call needs transformers'."""
+        if not isinstance(self.base_model, FastStack):
+            return None
+        fast_path, (input_ids, processors, criteria, config) = self.base_model.lowbit_fast_path, call
+        arguments = {name: value for name, value in arguments.items() if name != "tokenizer"}  # the criteria have it
+        try:
+            engine = fast_path.engine(self.base_model)
+            generate.check_call(self, engine, config, arguments)
+            drafter = speculation.drafter_for(engine, input_ids, config, assistant)
+        except Unsupported as reason:
+            fast_path.note(Unsupported(f"generate ran transformers' loop, as {reason}"))
+            return None
+        return lambda: generate.generate(
+            self, engine, drafter, input_ids, processors, criteria, config, streamer, arguments
+        )
 
 
 def adopt(model: nn.Module, conversion: Conversion) -> None:
@@ -211,6 +264,13 @@ def adopt(model: nn.Module, conversion: Conversion) -> None:
             _mix_in(model, mixin)
     model.lowbit_conversion = conversion  # type: ignore[assignment]
     warm_up(model)
+
+
+def attach_draft(model: nn.Module, draft: nn.Module) -> None:
+    """Let a cheaper model with the same vocabulary draft for `generate`. It moves with the model, but is not saved."""
+    if not isinstance(model, LowBitGeneration):
+        raise ValueError(f"A draft model speeds up generate, which this {type(model).__name__} does not have.")
+    vars(model)["lowbit_draft"] = draft  # not as a child module
 
 
 def conversion_of(model: nn.Module) -> Conversion | None:
