@@ -1,0 +1,38 @@
+"""Tiny vision-language models with their processors, and pictures to show them."""
+
+import numpy as np
+import tokenizers
+import transformers
+from PIL import Image
+from tiny import VOCABULARY, build
+
+from lowbit.models import Phi3VImageProcessor, Phi3VProcessor
+
+TOWER = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
+
+
+def picture(width, height, seed=0):
+    blobs = np.random.default_rng(seed).integers(256, size=(5, 7, 3), dtype=np.uint8)
+    return Image.fromarray(blobs).resize((width, height))
+
+
+def tokenizer(**options):
+    """Token i is the word "wi", and w1 starts each text."""
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(VOCABULARY)}, "w0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    words.post_processor = tokenizers.processors.TemplateProcessing("w1 $A", special_tokens=[("w1", 1)])
+    template = "{% for m in messages %}w3 {{ m.content }} w4 {% endfor %}w3"
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, chat_template=template, padding_side="left", **options
+    )
+
+
+def phi3_v(**changes):
+    model = build("phi3_v", tower=TOWER, **{"max_position_embeddings": 2000} | changes)
+    return model, Phi3VProcessor(Phi3VImageProcessor(num_crops=2), tokenizer(pad_token="w0"))
+
+
+def save(model, processor, folder):
+    model.save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return str(folder)
