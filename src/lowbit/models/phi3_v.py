@@ -120,17 +120,16 @@ class Phi3VForCausalLM(Phi3ForCausalLM):
         if pixel_values is not None:
             if input_ids is None or inputs_embeds is not None:
                 raise ValueError("pixel_values go with input_ids, which say where the images stand.")
-            input_ids, inputs_embeds = None, self.embed(input_ids, pixel_values, image_sizes)
+            inputs_embeds, input_ids = self.embed(input_ids, pixel_values, image_sizes), None
         kwargs |= {"labels": labels, "use_cache": use_cache, "logits_to_keep": logits_to_keep}
         return super().forward(input_ids, attention_mask, position_ids, inputs_embeds=inputs_embeds, **kwargs)
 
     @torch.no_grad()
-    def generate(self, inputs: Tensor | None = None, *args: Any, **kwargs: Any) -> Any:
+    def generate(self, inputs: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Images are embedded once, here. Logits processors, streamers and the result see id 0 in their place."""
         pixel_values, image_sizes = kwargs.pop("pixel_values", None), kwargs.pop("image_sizes", None)
         if pixel_values is not None:
-            ids = kwargs.pop("input_ids", inputs)
-            inputs = None
+            ids, inputs = kwargs.pop("input_ids", inputs), None
             kwargs |= {"input_ids": ids.clamp(min=0), "inputs_embeds": self.embed(ids, pixel_values, image_sizes)}
             kwargs.setdefault("attention_mask", torch.ones_like(ids))
         return super().generate(inputs, *args, **kwargs)
