@@ -49,6 +49,9 @@ def _parser() -> argparse.ArgumentParser:
     model = argparse.ArgumentParser(add_help=False)
     model.add_argument("model", metavar="MODEL", help="a name on huggingface.co, or a folder")
     model.add_argument("--low-bit", metavar="FORMAT", help="the weights' format (default: sym_int4)")
+    model.add_argument(
+        "--kv-cache-bits", type=int, choices=(16, 8), default=16, help="bits of each cached key and value (default: 16)"
+    )
     model.add_argument("--device", default="cpu", help="cpu, cuda, cuda:1, xpu or mps (default: cpu)")
     model.add_argument("--threads", type=count, help="CPU threads (default: torch's, one per core)")
     model.add_argument("--trust-remote-code", action="store_true", help="run the checkpoint's own Python code")

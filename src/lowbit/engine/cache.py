@@ -26,6 +26,11 @@ class BlockPool:
                 "free some memory. The model is unharmed."
             ) from error
 
+    def slab(self, count: int) -> tuple[Tensor, ...]:
+        """Blocks in one allocation, for a holder that keeps them all. Host memory costs nothing until it is used."""
+        block = self.take()
+        return self.backend.zeros((count, *block.shape), block.dtype).unbind()
+
     def give_back(self, block: Tensor) -> None:
         if (len(self._spare) + 1) * block.nbytes <= self.backend.spare_cache_bytes:
             self._spare.append(block)
@@ -89,3 +94,22 @@ class Sequence:
                 block[layer] = encoded
         sequence.length = length
         return sequence
+
+
+class Lease(Sequence):
+    """A sequence in blocks that a scheduler deals out."""
+
+    def __init__(self, pool: BlockPool) -> None:
+        super().__init__(pool)
+        self._numbers: list[int] = []
+
+    def __del__(self) -> None:
+        pass
+
+    def hold(self, slab: tuple[Tensor, ...], numbers: list[int], length: int) -> None:
+        if numbers != self._numbers:
+            self.table, self._numbers = self.pool.backend.block_table(tuple(slab[n] for n in numbers)), list(numbers)
+        self.length = length
+
+    def reserve(self, count: int) -> None:
+        assert self.length + count <= len(self._numbers) * BLOCK_SIZE
