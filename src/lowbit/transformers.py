@@ -1,49 +1,67 @@
 """Transformers' Auto classes, with ipex-llm's keywords for low-bit weights."""
 
 import os
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import transformers
 
-from lowbit.hf.convert import Options
-from lowbit.hf.load import is_low_bit, load
+from lowbit.hf.load import Loader
+from lowbit.hf.options import DEFAULT_FORMAT, Options
 
 
 class _Auto:
     """Stands for the class of the same name in transformers."""
 
     @classmethod
-    def from_pretrained(
+    def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike, *args: Any, **kwargs: Any) -> Any:
+        """Load a model, quantizing each weight as it is read. Keywords besides these go to transformers.
+
+        Args:
+            load_in_4bit: The same as `load_in_low_bit="sym_int4"`.
+            load_in_low_bit: A format's name. With neither, the weights keep their values and their type.
+                "auto" keeps a low-bit checkpoint as it is, and gives any other sym_int4.
+            optimize_model: False leaves out the fast path.
+            modules_to_not_convert: Modules whose dotted names contain one of these stay in float.
+            cpu_embedding: Keep the embedding table in host memory when the model goes to a GPU.
+            kv_cache_bits: 8 halves the cache of keys and values.
+            speculative: Also load a sym_int4 copy, which drafts tokens for this model to check.
+            mixed_precision: A finer head, which lowbit always gives.
+            model_hub: "huggingface" or "modelscope".
+        """
+        return cls._load(pretrained_model_name_or_path, args, only_ours=False, **kwargs)
+
+    @classmethod
+    def load_low_bit(cls, pretrained_model_name_or_path: str | os.PathLike, **kwargs: Any) -> Any:
+        """Open a folder that `save_low_bit` wrote. It takes the keywords of `from_pretrained`."""
+        return cls._load(pretrained_model_name_or_path, (), only_ours=True, **kwargs)
+
+    @classmethod
+    def _load(
         cls,
-        pretrained_model_name_or_path: str | os.PathLike,
-        *args: Any,
+        name: str | os.PathLike,
+        args: tuple,
+        /,
+        only_ours: bool,
         load_in_4bit: bool = False,
         load_in_low_bit: str | None = None,
         optimize_model: bool = True,
         modules_to_not_convert: Sequence[str] | None = None,
         cpu_embedding: bool = False,
+        kv_cache_bits: int = 16,
+        speculative: bool = False,
+        mixed_precision: bool = True,
         **kwargs: Any,
     ) -> Any:
-        """Load a model, quantizing each weight as it is read. Other keywords go to transformers.
-
-        Args:
-            load_in_4bit: The same as `load_in_low_bit="sym_int4"`.
-            load_in_low_bit: A format's name. With neither, the weights keep their values and their type.
-            optimize_model: False leaves out the fast path.
-            modules_to_not_convert: Modules whose dotted names contain one of these stay in float.
-            cpu_embedding: Keep the embedding table in host memory when the model goes to a GPU.
-        """
-        low_bit = "sym_int4" if load_in_4bit and load_in_low_bit is None else load_in_low_bit
-        options = Options(low_bit, optimize_model, modules_to_not_convert or (), cpu_embedding)
-        return load(getattr(transformers, cls.__name__), pretrained_model_name_or_path, options, *args, **kwargs)
-
-    @classmethod
-    def load_low_bit(cls, pretrained_model_name_or_path: str | os.PathLike, **kwargs: Any) -> Any:
-        """Open a folder that `save_low_bit` wrote. It takes the keywords of `from_pretrained`."""
-        if not is_low_bit(pretrained_model_name_or_path, **kwargs):
-            raise ValueError(f"{pretrained_model_name_or_path} was not saved by lowbit. Load it with from_pretrained.")
-        return cls.from_pretrained(pretrained_model_name_or_path, **kwargs)
+        low_bit = DEFAULT_FORMAT if load_in_4bit and load_in_low_bit is None else load_in_low_bit
+        options = Options(low_bit, optimize_model, modules_to_not_convert or (), cpu_embedding, kv_cache_bits)
+        if not mixed_precision:
+            warnings.warn("mixed_precision=False has no effect: the head always has 8 bits or more.", stacklevel=3)
+        loader = Loader(getattr(transformers, cls.__name__), name, args, kwargs)
+        if only_ours and not loader.is_ours:
+            raise ValueError(f"{name} was not saved by lowbit. Load it with from_pretrained.")
+        return loader.load(options, speculative)
 
 
 class AutoModel(_Auto): ...

@@ -3,5 +3,6 @@
 from lowbit.bench.stopwatch import Stopwatch
 from lowbit.bench.suite import Result, run
 from lowbit.bench.whole_call import latency
+from lowbit.bench.wrapper import BenchmarkWrapper
 
-__all__ = ["Result", "Stopwatch", "latency", "run"]
+__all__ = ["BenchmarkWrapper", "Result", "Stopwatch", "latency", "run"]

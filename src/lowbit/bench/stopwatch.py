@@ -39,7 +39,11 @@ class Stopwatch:
         return self.prompt_tokens / self.first_token_seconds
 
     @property
+    def step_seconds(self) -> float:
+        """The mean time between a row's tokens, or 0 if it got only one."""
+        return (self._times[-1] - self._times[0]) / max(1, len(self._times) - 1)
+
+    @property
     def decode_rate(self) -> float | None:
         """Tokens a second after the first, over all rows."""
-        seconds = self._times[-1] - self._times[0]
-        return (self.new_tokens - self._rows) / seconds if seconds else None
+        return self._rows / self.step_seconds if self.step_seconds else None

@@ -72,8 +72,7 @@ def run(
 
     prefill = statistics.median(timed(prompt_tokens, 1).prefill_rate for _ in range(rounds))
     decode = statistics.median(timed(SHORT_PROMPT, new_tokens + 1).decode_rate or 0 for _ in range(rounds))
-    peak, device_peak = _peak_resident(), getattr(torch.get_device_module(model.device), "max_memory_allocated", None)
-    device_peak = device_peak and device_peak(model.device)
+    peak, device_peak = peak_resident(), peak_on_device(model.device)
     limits, summary, cost = backends.for_device(model.device).measure_limits(), report(model), token_cost(model)
     return Result(
         low_bit=model.lowbit_conversion.low_bit,
@@ -100,7 +99,12 @@ def run(
     )
 
 
-def _peak_resident() -> int:
+def peak_on_device(device: torch.device) -> int | None:
+    measure = getattr(torch.get_device_module(device), "max_memory_allocated", None)
+    return measure(device) if measure else None
+
+
+def peak_resident() -> int:
     if sys.platform == "win32":
         import psutil
 

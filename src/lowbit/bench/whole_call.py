@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from lowbit import backends
+from lowbit.hf.model import LowBitGeneration
 
 
 def latency(
@@ -60,6 +61,8 @@ def random_prompts(model: Any, rows: int, length: int) -> torch.Tensor:
 def generate_exactly(model: Any, ids: torch.Tensor, count: int, **options: Any) -> None:
     """Greedy, with no early end."""
     mask = torch.ones_like(ids)
+    if isinstance(model, LowBitGeneration):
+        options["lookahead"] = 0  # random prompts lead to repeats, which would flatter speculation
     model.generate(
         ids, attention_mask=mask, max_new_tokens=count, min_new_tokens=count, do_sample=False, num_beams=1, **options
     )

@@ -1,67 +1,78 @@
 """Convert a model in place."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import copy
+import warnings
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from lowbit import backends, formats
-from lowbit.hf import calibrate, targets
-from lowbit.hf.model import Conversion, adopt, conversion_of
+from lowbit import backends
+from lowbit.hf import calibrate, offload, residency, targets
+from lowbit.hf.model import Conversion, adopt, conversion_of, fast_stacks
+from lowbit.hf.options import Options
 from lowbit.hf.packed import packed, views
-from lowbit.hf.placement import Placement, connect, device_of
+from lowbit.hf.placement import Placement, automatic, connect, device_of
+from lowbit.hf.stored import Stored
 
-
-@dataclass(frozen=True)
-class Options:
-    low_bit: str | None = "sym_int4"  # None keeps each weight's own type
-    fast_path: bool = True
-    skipped: Sequence[str] = ()
-    cpu_embedding: bool = False
-
-    def __post_init__(self) -> None:
-        if self.low_bit is not None:
-            formats.resolve(self.low_bit)
-        if isinstance(self.skipped, str) or not all(isinstance(name, str) for name in self.skipped):
-            raise TypeError('modules_to_not_convert must be a list of module names, such as ["lm_head"].')
+KV_CACHE_BITS = "lowbit_kv_cache_bits"  # on the text config, unless it is 16
 
 
 def convert(
-    model: nn.Module, options: Options, dtype: torch.dtype | None = None, placement: Placement | None = None
+    model: nn.Module,
+    options: Options,
+    dtype: torch.dtype | None = None,
+    placement: Placement | None = None,
+    is_fresh: bool = False,
 ) -> nn.Module:
-    """Convert `model`, casting what stays in float to `dtype`.
+    """Convert `model`, casting what stays in float to `dtype`, and move it to `placement` if there is one.
 
-    With a `placement`, the model is fresh from its checkpoint and nobody else holds its weights: it goes there,
-    and their memory is given up as they are read.
+    Unless it `is_fresh` from its checkpoint, it is a caller's own, and all weights are checked before any changes.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(
             f"Expected a torch.nn.Module, not {type(model).__name__}. To load by name, use from_pretrained."
         )
     if next(views(model), None) is not None:
-        earlier = conversion_of(model)
-        if earlier is not None and earlier.low_bit == options.low_bit:
+        earlier, cache_bits = conversion_of(model), getattr(_text_config(model), KV_CACHE_BITS, 16)
+        if earlier is not None and (earlier.low_bit, cache_bits) == (options.low_bit, options.kv_cache_bits):
             return model
         raise ValueError("This model is already in low-bit weights. Load the float model again to change its format.")
     refuse_quantized(getattr(model, "config", None))
-    is_disposable = placement is not None
     with torch.inference_mode(False), torch.no_grad():
-        jobs = _plan(model, options, dtype, placement)
+        devices = offload.take_back(model)
+        if devices is not None and placement is None:
+            placement = automatic(model, options.bits, None, devices)
+        jobs = _plan(model, options, dtype, placement, is_fresh)
         settle_floats(model, {id(target.parameter) for job in jobs for target in job.targets}, dtype, placement)
-        connect(model, placement or {})
-        problem = calibrate.run(model.eval(), jobs, is_disposable)
-        if options.cpu_embedding:
-            keep_embedding_on_cpu(model)
-        adopt(model, Conversion(options.low_bit, options.fast_path, problem))
+        finish(model, options, calibrate.run(model, jobs, True))
     return model
 
 
-def parse_dtype(given: torch.dtype | str | None) -> torch.dtype | str | None:
-    dtype = getattr(torch, given, given) if isinstance(given, str) else given
-    if dtype not in (None, "auto", torch.float32, torch.bfloat16, torch.float16):
-        raise ValueError(f'dtype must be float32, bfloat16, float16 or "auto", not {given!r}.')
-    return dtype
+def finish(model: nn.Module, options: Options, problem: str | None = None) -> None:
+    """The last steps, for a model whose weights have been converted or restored."""
+    if options.cpu_embedding:
+        _keep_embedding_on_cpu(model)
+    config = _text_config(model)
+    if config is not None:
+        vars(config).pop(KV_CACHE_BITS, None)
+        if options.kv_cache_bits != 16:
+            setattr(config, KV_CACHE_BITS, options.kv_cache_bits)
+    adopt(model, Conversion(options.low_bit, options.fast_path, problem))
+    if options.kv_cache_bits != 16 and not fast_stacks(model):
+        warnings.warn("kv_cache_bits has no effect, as this model runs without the fast path.", stacklevel=2)
+
+
+def _text_config(model: nn.Module) -> Any:
+    config = getattr(model, "config", None)
+    return config.get_text_config() if hasattr(config, "get_text_config") else None  # type: ignore[union-attr]
+
+
+def copy_for_converting(model: Any) -> Any:
+    """A deep copy, but for the weights that `convert` will only read."""
+    shared = [target.parameter for stack in targets.choose(model, ()) for target in stack]
+    with torch.inference_mode(False):
+        return copy.deepcopy(model, {id(parameter): parameter for parameter in shared})
 
 
 def refuse_quantized(config: object) -> None:
@@ -78,30 +89,31 @@ def refuse_quantized(config: object) -> None:
 
 
 def _plan(
-    model: nn.Module, options: Options, dtype: torch.dtype | None, placement: Placement | None
+    model: nn.Module, options: Options, dtype: torch.dtype | None, placement: Placement | None, is_fresh: bool
 ) -> list[calibrate.Job]:
-    """The jobs. On a caller's own model, everything that could fail is checked before anything changes."""
-    body = None if options.low_bit is None else formats.resolve(options.low_bit)
     for name, parameter in model.named_parameters():
         if parameter.is_meta:
-            raise ValueError(
-                f"{name} has no data: it is on the meta device or offloaded. Use lowbit's from_pretrained."
-            )
+            raise ValueError(f"{name} has no data: it is on the meta device. Load the model's weights first.")
 
     def home(target: targets.Target) -> torch.device:
         return device_of(placement, target.places[0].path) if placement else target.weight.device
 
-    jobs = [
-        calibrate.Job(stack, stack[0].format(body), backends.for_device(home(stack[0])), dtype)
+    stacks = [
+        [target for target in stack if all(options.selects(place.path) for place in target.places)]
         for stack in targets.choose(model, options.skipped)
+    ]
+    jobs = [
+        calibrate.Job(stack, stack[0].format(options.format), backends.for_device(home(stack[0])), dtype)
+        for stack in filter(None, stacks)
     ]
     converted = {id(target.parameter) for job in jobs for target in job.targets}
     for name, parameter in model.named_parameters():
         if id(parameter) not in converted:
             calibrate.check_finite(name, parameter)
-    for job in jobs if placement is None else ():
+    for job in () if is_fresh else jobs:
         for target in job.targets:
             calibrate.checked_power(target, job.format, job.backend)
+            residency.release_pages(target.parameter)
     return jobs
 
 
@@ -117,20 +129,25 @@ def settle_floats(
             if parameter is not None and id(parameter) not in converted:
                 if id(parameter) not in copies:
                     cast = dtype if parameter.is_floating_point() else None
-                    must_copy = device is not None or parameter.is_inference()
-                    copies[id(parameter)] = nn.Parameter(parameter.data.to(device, cast, copy=must_copy), False)
+                    must_copy = device is not None or isinstance(parameter, Stored) or parameter.is_inference()
+                    copies[id(parameter)] = nn.Parameter(_values(parameter).to(device, cast, copy=must_copy), False)
                 module._parameters[name] = copies[id(parameter)]
         for name, buffer in module._buffers.items():
             if buffer is not None:
                 cast = dtype if buffer.is_floating_point() and "inv_freq" not in name else None
-                module._buffers[name] = buffer.to(device, cast, copy=True)
+                module._buffers[name] = _values(buffer).to(device, cast, copy=True)
     del originals
     for module in model.modules() if dtype is not None else ():
         if hasattr(getattr(module, "config", None), "dtype"):
             module.config.dtype = dtype  # type: ignore
+    connect(model.eval(), placement or {})
 
 
-def keep_embedding_on_cpu(model: nn.Module) -> None:
+def _values(tensor: Tensor) -> Tensor:
+    return tensor.read().contiguous() if isinstance(tensor, Stored) else tensor.data
+
+
+def _keep_embedding_on_cpu(model: nn.Module) -> None:
     """A table that is tied to the head goes where the model goes, since the head reads all of it for every token."""
     multiplied = {packed(module) for module in model.modules() if not isinstance(module, nn.Embedding)}
     for module in model.modules():

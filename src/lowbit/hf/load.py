@@ -1,138 +1,186 @@
-"""Load a float checkpoint straight into low-bit weights, or open one of ours."""
+"""Load a checkpoint straight into low-bit weights: a float one, one of ours, or another tool's."""
 
 import copy
+import json
 import os
-from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
-from types import SimpleNamespace
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 import transformers
 from torch import nn
 from transformers.initialization import no_init_weights
-from transformers.utils import cached_file
+from transformers.utils import find_adapter_config_file
 
-from lowbit import formats
 from lowbit.hf import placement
 from lowbit.hf.checkpoint import manifest as manifests
 from lowbit.hf.checkpoint.manifest import Manifest
 from lowbit.hf.checkpoint.restore import restore
-from lowbit.hf.convert import Options, convert, keep_embedding_on_cpu, parse_dtype, refuse_quantized, settle_floats
-from lowbit.hf.model import Conversion, adopt
+from lowbit.hf.convert import convert, finish, refuse_quantized, settle_floats
+from lowbit.hf.mapped import for_loading
+from lowbit.hf.model import attach_draft
+from lowbit.hf.options import AUTO, DEFAULT_FORMAT, Options, parse_dtype
+from lowbit.hf.origin import Origin
 from lowbit.hf.placement import Placement
 
-HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 
+class Loader:
+    """One call of `from_pretrained`. `kwargs` are those of transformers' method, and `model_hub`."""
 
-def load(auto_class: Any, name: str | os.PathLike, options: Options, *args: Any, **kwargs: Any) -> Any:
-    """`kwargs` are those of transformers' `from_pretrained`."""
-    stated, max_memory = placement.stated(kwargs.pop("device_map", None)), kwargs.pop("max_memory", None)
-    asked = parse_dtype(next(filter(None, [kwargs.pop("dtype", None), kwargs.pop("torch_dtype", None)]), None))
-    if kwargs.get("quantization_config") is not None:
-        raise ValueError("lowbit does the quantizing: pass load_in_low_bit in place of quantization_config.")
-    if kwargs.get("state_dict") is not None:  # loading gives up the memory of the weights that it reads
-        raise ValueError("Load a state_dict into a float model, and then call lowbit.optimize_model.")
+    def __init__(self, auto_class: Any, name: str | os.PathLike, args: tuple, kwargs: dict[str, Any]) -> None:
+        self.auto_class, self.args, kwargs = auto_class, args, dict(kwargs)
+        self.places, self.max_memory = placement.stated(kwargs.pop("device_map", None)), kwargs.pop("max_memory", None)
+        self.dtype = parse_dtype(next(filter(None, [kwargs.pop("dtype", None), kwargs.pop("torch_dtype", None)]), None))
+        if kwargs.pop("quantization_config", None) is not None:
+            raise ValueError("lowbit does the quantizing: pass load_in_low_bit in place of quantization_config.")
+        if kwargs.pop("state_dict", None) is not None:
+            raise ValueError("Load a state_dict into a float model, and then call lowbit.optimize_model.")
+        if not kwargs.pop("weights_only", True):
+            raise ValueError("lowbit never unpickles code. Load it with transformers, then call lowbit.optimize_model.")
+        kwargs.pop("low_cpu_mem_usage", None)  # it always is
+        self.wants_info = kwargs.pop("output_loading_info", False)
+        self.generation_config = kwargs.pop("generation_config", None)
+        self.origin, self.adapter = _base_and_adapter(Origin.take(name, kwargs))
+        given = kwargs.pop("config", None)
+        if isinstance(given, transformers.PreTrainedConfig):
+            self.config, self.kwargs = copy.deepcopy(given), kwargs
+        else:
+            self.config, self.kwargs = replace(self.origin, name=os.fspath(given or self.origin.name)).config(kwargs)
+        # Keywords such as `use_cache` set the generation config as well.
+        self.overrides = {key: value for key, value in kwargs.items() if key != "attn_implementation"}
+        self.is_ours = is_ours(self.config)
+        if not self.is_ours:
+            refuse_quantized(self.config)
 
-    def settle(model: nn.Module, low_bit: str | None) -> tuple[torch.dtype | None, Placement]:
-        places = stated or placement.automatic(model, formats.resolve(low_bit).bits if low_bit else None, max_memory)
-        if asked is None and all(device.type == "cpu" for device in places.values()):
+    @property
+    def is_low_bit(self) -> bool:
+        return self.is_ours
+
+    def load(self, options: Options, speculative: bool = False) -> Any:
+        if options.low_bit == AUTO:
+            options = replace(options, low_bit=None if self.is_low_bit else DEFAULT_FORMAT)
+        drafting = replace(options, low_bit=DEFAULT_FORMAT, skipped=())
+        if speculative and (self.is_low_bit or (options.bits or 16) <= 4):
+            raise ValueError(
+                "With speculative=True a sym_int4 copy drafts for a finer model. "
+                'Give a float checkpoint, and a format of more than 4 bits, such as load_in_low_bit="bf16".'
+            )
+        self.origin.complete()
+        with torch.inference_mode(False):
+            model, info = self._reopen(options) if self.is_ours else self._convert(options)
+            if speculative:
+                attach_draft(model, self._convert(drafting)[0])
+        if self.adapter:
+            self.adapter.complete()
+            model.load_adapter(self.adapter.name, adapter_kwargs=self.adapter.hub.copy())
+        return (model, info) if self.wants_info else model
+
+    def _convert(self, options: Options) -> tuple[Any, dict]:
+        kwargs = {"config": self.config, "dtype": "auto", "output_loading_info": True, **self.kwargs}
+        origin = self.origin
+        if self._is_remote():  # its class may read its own files
+            model, info = self.auto_class.from_pretrained(
+                origin.name, *self.args, trust_remote_code=origin.trust_remote_code, **origin.hub, **kwargs
+            )
+        else:
+            state = {name: for_loading(found) for name, found in origin.tensors(self.config, kwargs).items()}
+            shell = self._shell()
+            model, info = shell.from_pretrained(None, *self.args, state_dict=state, **kwargs | {"config": shell.config})
+        self._add_settings(model)
+        return convert(model, options, *self._settle(model, options.bits), is_fresh=True), info
+
+    def _reopen(self, options: Options) -> tuple[Any, dict]:
+        manifest = Manifest.read(self.origin.locate(manifests.NAME))
+        if options.low_bit not in (None, manifest.low_bit) or options.skipped:
+            raise ValueError(
+                f"{self.origin.name} is saved as {manifest.low_bit}. To convert it otherwise, load the float model."
+            )
+        model = self.skeleton()
+        dtype, places = self._settle(model, manifest.bits)
+        _fill(model, manifest, self.origin, options, dtype or model.dtype, places)
+        return model, {"missing_keys": set(), "unexpected_keys": set(), "mismatched_keys": set(), "error_msgs": []}
+
+    def skeleton(self, model_class: Any = None) -> Any:
+        """The model without weights, whose memory is never touched. Unlike on the meta device, its buffers are real."""
+        config = copy.deepcopy(self.config)
+        vars(config).pop("quantization_config", None)
+        from_config = partial(self.auto_class.from_config, trust_remote_code=self.origin.trust_remote_code)
+        with no_init_weights():
+            model = (model_class._from_config if model_class else from_config)(config, **self.kwargs)
+        model.tie_weights()
+        self._add_settings(model)
+        return model
+
+    def _shell(self) -> Any:
+        """An instance of the class that the Auto class picks, on the meta device."""
+        with torch.device("meta"), no_init_weights():
+            return self.auto_class.from_config(
+                copy.deepcopy(self.config), trust_remote_code=self.origin.trust_remote_code
+            )
+
+    def _is_remote(self) -> bool:
+        """Whether transformers would run the checkpoint's own code."""
+        if self.auto_class.__name__ not in (getattr(self.config, "auto_map", None) or ()):
+            return False
+        kind = type(self.config)
+        is_chosen = bool(self.origin.trust_remote_code) and not kind.__module__.startswith("lowbit.")
+        return is_chosen or kind not in self.auto_class._model_mapping or kind.__module__.startswith("transformers_")
+
+    def _add_settings(self, model: Any) -> None:
+        """What transformers sets when it opens the files itself."""
+        origin = self.origin
+        model.name_or_path = model.config.name_or_path = origin.name
+        if model.can_generate() and hasattr(model, "adjust_generation_fn"):
+            given = origin.hub | {"trust_remote_code": origin.trust_remote_code} | self.overrides
+            model.adjust_generation_fn(self.generation_config, True, None, origin.name, **given)
+
+    def _settle(self, model: nn.Module, bits: int | None) -> tuple[torch.dtype | None, Placement]:
+        places = self.places or placement.automatic(model, bits, self.max_memory)
+        if self.dtype is None and all(device.type == "cpu" for device in places.values()):
             return torch.float32, places  # 16-bit activations are slower than these on most CPUs
-        return asked if isinstance(asked, torch.dtype) else None, places
+        return self.dtype if isinstance(self.dtype, torch.dtype) else None, places
 
-    settings = kwargs.get("config") or _stated_config(name, kwargs)
-    with torch.inference_mode(False):
-        if _is_ours(settings):
-            manifest, locate = _open(name, kwargs)
-            if options.low_bit not in (None, manifest.low_bit) or options.skipped:
-                raise ValueError(
-                    f"{name} is saved as {manifest.low_bit}. To convert it otherwise, load the float model."
-                )
-            model = _skeleton(auto_class, name, kwargs)
-            dtype, places = settle(model, manifest.low_bit)
-            return _fill(model, manifest, locate, options, dtype or model.dtype, places)
-        refuse_quantized(settings)
-        # In their own type and on the CPU, the weights are only mapped from the file, and cost no memory until read.
-        loaded = auto_class.from_pretrained(name, *args, dtype="auto", **kwargs)
-    model = loaded[0] if isinstance(loaded, tuple) else loaded  # with output_loading_info
-    convert(model, options, *settle(model, options.low_bit))
-    return loaded
+
+def _base_and_adapter(origin: Origin) -> tuple[Origin, Origin | None]:
+    """A PEFT adapter's folder names its base model, unless it holds that as well."""
+    try:
+        path = find_adapter_config_file(origin.name, **origin.hub)
+    except OSError:  # reading the config will say why
+        path = None
+    if path is None:
+        return origin, None
+    if os.path.exists(os.path.join(origin.name, transformers.CONFIG_NAME)):
+        return origin, origin
+    with open(path, "rb") as file:
+        base = json.load(file)["base_model_name_or_path"]
+    return Origin(base, origin.hub | {"revision": None, "subfolder": ""}, origin.trust_remote_code), origin
+
+
+def is_ours(config: Any) -> bool:
+    return getattr(config, "quantization_config", None) == {"quant_method": manifests.QUANT_METHOD}
+
+
+def is_low_bit(name: str | os.PathLike, **kwargs: Any) -> bool:
+    return Loader(transformers.AutoModel, name, (), kwargs).is_low_bit
+
+
+def load_tokenizer(name: str | os.PathLike, **kwargs: Any) -> Any:
+    return transformers.AutoTokenizer.from_pretrained(name, **kwargs)
 
 
 def load_into(model: nn.Module, folder: str | os.PathLike) -> None:
     """Fill a float model of the right shape, on the CPU."""
+    origin = Origin(os.fspath(folder))
     with torch.inference_mode(False):
         dtype = next((x.dtype for x in model.parameters() if x.is_floating_point()), torch.float32)
-        _fill(model, *_open(folder, {}), Options(None), dtype, {"": torch.device("cpu")})
-
-
-def is_low_bit(name: str | os.PathLike, **kwargs: Any) -> bool:
-    """Whether it is one of our checkpoints, rather than a float one. Any other kind is refused."""
-    settings = _stated_config(name, kwargs)
-    if not _is_ours(settings):
-        refuse_quantized(settings)
-    return _is_ours(settings)
-
-
-def _is_ours(config: Any) -> bool:
-    return getattr(config, "quantization_config", None) == {"quant_method": manifests.QUANT_METHOD}
-
-
-def _hub(kwargs: dict[str, Any]) -> dict[str, Any]:
-    return {key: kwargs[key] for key in HUB_ARGUMENTS if key in kwargs}
-
-
-def _stated_config(name: str | os.PathLike, kwargs: dict[str, Any]) -> Any:
-    """The checkpoint's config as plain data, before any large download."""
-    try:
-        return SimpleNamespace(**transformers.PreTrainedConfig.get_config_dict(name, **_hub(kwargs))[0])
-    except OSError as error:
-        raise OSError(
-            f"Cannot load the model {str(name)!r}. Give a folder that holds config.json, or a name on huggingface.co; "
-            f"a private or gated one needs `hf auth login`. The cause: {error}"
-        ) from error
-
-
-def _open(name: str | os.PathLike, kwargs: dict[str, Any]) -> tuple[Manifest, Callable[[str], Path]]:
-    hub = _hub(kwargs)
-
-    def locate(file: str) -> Path:
-        return Path(cached_file(name, file, **hub))
-
-    return Manifest.read(locate(manifests.NAME)), locate
-
-
-def _skeleton(auto_class: Any, name: str | os.PathLike, kwargs: dict[str, Any]) -> Any:
-    """The model without its weights, whose memory is never touched. Unlike on the meta device, its buffers are real."""
-    hub, trust = _hub(kwargs), {"trust_remote_code": kwargs.get("trust_remote_code")}
-    rest = {key: value for key, value in kwargs.items() if key not in (*hub, *trust, "config", "low_cpu_mem_usage")}
-    config = kwargs.get("config")
-    if config is None:
-        config, rest = transformers.AutoConfig.from_pretrained(name, return_unused_kwargs=True, **hub, **trust, **rest)
-    config, rest = copy.deepcopy(config), {key: value for key, value in rest.items() if key != "name_or_path"}
-    del config.quantization_config
-    with no_init_weights():
-        model = auto_class.from_config(config, **trust, **rest)
-    model.tie_weights()
-    if model.can_generate():
-        with suppress(OSError):
-            model.generation_config = transformers.GenerationConfig.from_pretrained(name, **hub)
-    return model
+        manifest = Manifest.read(origin.locate(manifests.NAME))
+        _fill(model, manifest, origin, Options(None), dtype, {"": torch.device("cpu")})
 
 
 def _fill(
-    model: nn.Module,
-    manifest: Manifest,
-    locate: Callable[[str], Path],
-    options: Options,
-    dtype: torch.dtype,
-    places: Placement,
-) -> nn.Module:
-    restore(model, manifest, locate, places, dtype)
-    settle_floats(model.eval(), set(), dtype, places)
-    placement.connect(model, places)
-    if options.cpu_embedding:
-        keep_embedding_on_cpu(model)
-    adopt(model, Conversion(manifest.low_bit, options.fast_path))
-    return model
+    model: nn.Module, manifest: Manifest, origin: Origin, options: Options, dtype: torch.dtype, places: Placement
+) -> None:
+    restore(model, manifest, origin.locate, places, dtype)
+    settle_floats(model, set(), dtype, places)
+    finish(model, replace(options, low_bit=manifest.low_bit))

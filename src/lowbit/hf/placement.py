@@ -25,10 +25,16 @@ def stated(device_map: Any) -> Placement | None:
     )
 
 
-def automatic(model: nn.Module, bits: int | None, max_memory: dict | None) -> Placement:
+def automatic(
+    model: nn.Module, bits: int | None, max_memory: dict | None, among: list[torch.device] | None = None
+) -> Placement:
     """Fill the accelerators in turn, and then the CPU. One device that holds it all keeps the fast path."""
-    devices = [torch.device(name) for name in backends.present_devices()[1:]]
-    room = [_room(device, max_memory) for device in devices]
+    devices = list(map(torch.device, backends.present_devices()[1:] if among is None else among))
+    # Float weights that are on a device already make way as they are converted.
+    room = [
+        _room(device, max_memory) + sum(x.nbytes for x in model.parameters() if x.device == device)
+        for device in devices
+    ]
     placement = {}
     for path, tensors in _pieces(model, "", set(getattr(model, "_no_split_modules", None) or ())):
         # An eighth more than the codes covers the scales, and the head's and embedding's extra bits.

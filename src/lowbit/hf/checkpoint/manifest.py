@@ -2,8 +2,11 @@
 
 import json
 import re
+import statistics
 from dataclasses import asdict, dataclass
 from pathlib import Path
+
+from lowbit import formats
 
 NAME = "lowbit.json"
 VERSION = 1
@@ -30,6 +33,12 @@ class Manifest:
     low_bit: str | None
     shards: list[Shard]
     companions: dict[str, str]  # the SHA-256 of each tokenizer or processor file that was copied here
+
+    @property
+    def bits(self) -> int | None:
+        """Of most matrices."""
+        names = [entry.format for shard in self.shards for entry in shard.matrices]
+        return formats.resolve(statistics.mode(names)).bits if names else None
 
     def write(self, folder: Path) -> None:
         (folder / NAME).write_text(json.dumps({"version": VERSION, **asdict(self)}, indent=1), encoding="utf-8")
