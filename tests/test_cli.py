@@ -6,6 +6,7 @@ import sys
 import pytest
 import transformers
 from tiny import build, save_with_tokenizer
+from tiny_vision import phi3_v, picture, question, save, smolvlm
 
 import lowbit
 from lowbit.cli import main
@@ -59,12 +60,34 @@ def test_chat_remembers_until_cleared(folder, capsys, monkeypatch):
         (["w5", "--low-bit", "int9"], "Unknown low-bit format"),
         (["w5", "--device", "tpu"], "Those present are: cpu"),
         ([" "], "empty"),
+        (["w5", "--image", "absent.png"], "Cannot read the image absent.png: No such file"),
+        (["w5", "--image", __file__], "not an image"),
         (["w5 " * 800], "context is 700"),
     ],
 )
 def test_a_user_s_error_is_one_line(folder, capsys, arguments, message):
     assert main(["generate", folder, *arguments]) == 1
     assert message in capsys.readouterr().err.splitlines()[-1]
+
+
+@pytest.mark.parametrize("build", [phi3_v, smolvlm])
+def test_generate_shows_the_model_each_image_in_order(build, folder, tmp_path, capsys):
+    vision, pictures = save(*build(), tmp_path), [picture(60, 40), picture(30, 50, seed=1)]
+    options = ["w5", "--max-new-tokens", "6"]
+    for index, image in enumerate(pictures):
+        image.save(tmp_path / f"{index}.png")
+        options += ["--image", str(tmp_path / f"{index}.png")]
+    assert main(["generate", vision, *options]) == 0
+    model = lowbit.transformers.AutoModelForImageTextToText.from_pretrained(vision, load_in_4bit=True)
+    processor = transformers.AutoProcessor.from_pretrained(vision)
+
+    def expected(images):
+        inputs = question(processor, images)
+        return processor.decode(model.generate(**inputs, max_new_tokens=6)[0, -6:], skip_special_tokens=True) + "\n"
+
+    assert capsys.readouterr().out == expected(pictures) != expected(pictures[::-1])
+    assert main(["generate", vision, *options[:3]]) == 0
+    assert main(["generate", folder, *options]) == 1 and "takes no images" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("weights", [[], ["--random-weights"]])

@@ -4,7 +4,8 @@ import numpy as np
 import tokenizers
 import transformers
 from PIL import Image
-from tiny import VOCABULARY, build
+from tiny import SHAPE, VOCABULARY, build
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
 from lowbit.models import Phi3VImageProcessor, Phi3VProcessor
 
@@ -30,6 +31,27 @@ def tokenizer(**options):
 def phi3_v(**changes):
     model = build("phi3_v", tower=TOWER, **{"max_position_embeddings": 2000} | changes)
     return model, Phi3VProcessor(Phi3VImageProcessor(num_crops=2), tokenizer(pad_token="w0"))
+
+
+def smolvlm():
+    words = tokenizer(pad_token="w0")
+    pixels = Idefics3ImageProcessorPil(size={"longest_edge": 64}, max_image_size={"longest_edge": 32})
+    template = "{% for p in messages[-1].content %}{{ p.text or '<image>' }} {% endfor %}"
+    processor = transformers.Idefics3Processor(pixels, words, image_seq_len=4, chat_template=template)
+    model = build(
+        "idefics3",
+        transformers.AutoModelForImageTextToText,
+        text_config=SHAPE | {"vocab_size": len(words)},
+        vision_config=TOWER | {"image_size": 32, "patch_size": 8},
+        image_token_id=words.convert_tokens_to_ids("<image>"),
+    )
+    return model, processor
+
+
+def question(processor, images):
+    parts = [*({"type": "image"} for _ in images), {"type": "text", "text": "w5"}]
+    text = processor.apply_chat_template([{"role": "user", "content": parts}], add_generation_prompt=True)
+    return processor(text=text, images=images, return_tensors="pt")
 
 
 def save(model, processor, folder):

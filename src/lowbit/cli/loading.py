@@ -9,7 +9,7 @@ import transformers
 
 from lowbit.hf.inspection import report
 from lowbit.hf.load import is_low_bit
-from lowbit.transformers import AutoModelForCausalLM
+from lowbit.transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 DEFAULT_FORMAT = "sym_int4"
 
@@ -22,9 +22,9 @@ def set_up(arguments: Namespace) -> None:
         torch.set_num_threads(arguments.threads)
 
 
-def load_model(arguments: Namespace) -> Any:
+def load_model(arguments: Namespace, with_images: bool = False) -> Any:
     print(f"Loading {arguments.model}", file=sys.stderr)
-    model = AutoModelForCausalLM.from_pretrained(
+    model = _auto_class(arguments, with_images).from_pretrained(
         arguments.model,
         load_in_low_bit=arguments.low_bit or (None if is_low_bit(arguments.model) else DEFAULT_FORMAT),
         device_map=arguments.device,
@@ -34,3 +34,16 @@ def load_model(arguments: Namespace) -> Any:
     if not summary.fast_path:
         print(f"Running without the fast path: {summary.reason}.", file=sys.stderr)
     return model
+
+
+def _auto_class(arguments: Namespace, with_images: bool) -> Any:
+    """Where a model can be loaded with or without its vision tower, the tower comes only if it is needed."""
+    try:
+        config = transformers.AutoConfig.from_pretrained(arguments.model, trust_remote_code=arguments.trust_remote_code)
+    except (OSError, ValueError):  # a GGUF file, or a fault that loading will explain
+        config = None
+    sees = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if with_images and config is not None and not sees:
+        raise ValueError(f"{arguments.model} is a {config.model_type} model, which takes no images.")
+    needs_tower = with_images or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return AutoModelForImageTextToText if sees and needs_tower else AutoModelForCausalLM

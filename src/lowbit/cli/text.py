@@ -7,8 +7,10 @@ from operator import eq
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer, DynamicCache, TextStreamer
+from PIL.Image import Image
+from transformers import AutoProcessor, AutoTokenizer, DynamicCache, TextStreamer
 
+from lowbit import images
 from lowbit.bench import Stopwatch
 from lowbit.cli.loading import load_model, set_up
 from lowbit.hf.forward import CACHE_NAME
@@ -17,9 +19,9 @@ from lowbit.hf.limits import check_prompt, context_length
 
 
 class Writer:
-    def __init__(self, arguments: Namespace) -> None:
+    def __init__(self, arguments: Namespace, with_images: bool = False) -> None:
         set_up(arguments)
-        self.model = load_model(arguments)
+        self.model = load_model(arguments, with_images)
         self.tokenizer = AutoTokenizer.from_pretrained(arguments.model, trust_remote_code=arguments.trust_remote_code)
         self.system = [{"role": "system", "content": arguments.system}] if arguments.system else []
         self._limit = arguments.max_new_tokens
@@ -38,8 +40,8 @@ class Writer:
             [*self.system, *messages], add_generation_prompt=True, return_dict=False
         )
 
-    def write(self, ids: list[int]) -> str:
-        """Stream a continuation of `ids`, and then a line of speeds."""
+    def write(self, ids: list[int], **pixels: Any) -> str:
+        """Stream a continuation of `ids`, and then a line of speeds. `pixels` are a processor's other outputs."""
         config = self.model.config.get_text_config()
         check_prompt(config, [len(ids)])
         limit = min(self._limit, (context_length(config) or sys.maxsize) + 1 - len(ids))
@@ -57,9 +59,10 @@ class Writer:
             max_new_tokens=limit,
             streamer=watch,
             **cache,
+            **pixels,
             **self._options,
         ).tolist()
-        self._cached = whole[:-1] if self._keeps_cache else []
+        self._cached = whole[:-1] if self._keeps_cache and not pixels else []
         fresh, decode = len(ids) - reused, f" at {watch.decode_rate:,.1f}/s" if watch.decode_rate else ""
         ending = ", stopped at the limit" if watch.new_tokens == limit else ""
         prefill = f"{fresh} prompt tokens at {fresh / watch.first_token_seconds:,.0f}/s"
@@ -72,11 +75,38 @@ def generate(arguments: Namespace) -> None:
     if not prompt.strip():
         raise ValueError("The prompt is empty. Give some text, or - to read it from standard input.")
     prompt.encode()  # bytes that are not text fail here, with their place, rather than in the tokenizer
+    pictures = [images.load(source) for source in arguments.image]
+    if pictures:
+        return _generate_from_images(arguments, prompt, pictures)
     writer = Writer(arguments)
-    is_raw = arguments.raw or not writer.tokenizer.chat_template
+    is_raw = _is_raw(arguments, writer.tokenizer)
+    writer.write(writer.tokenizer(prompt).input_ids if is_raw else writer.encode([{"role": "user", "content": prompt}]))
+
+
+def _generate_from_images(arguments: Namespace, prompt: str, pictures: list[Image]) -> None:
+    writer = Writer(arguments, with_images=True)
+    processor = AutoProcessor.from_pretrained(arguments.model, trust_remote_code=arguments.trust_remote_code)
+    if _is_raw(arguments, processor):
+        inputs = processor(text=prompt, images=pictures, return_tensors="pt")
+    else:
+        parts = [*({"type": "image", "image": picture} for picture in pictures), {"type": "text", "text": prompt}]
+        system = [{"role": "system", "content": [{"type": "text", "text": arguments.system}]}] * len(writer.system)
+        inputs = processor.apply_chat_template(
+            [*system, {"role": "user", "content": parts}],
+            add_generation_prompt=True,
+            tokenize=True,
+            return_dict=True,
+            return_tensors="pt",
+        )
+    (ids,), _ = inputs.pop("input_ids").tolist(), inputs.pop("attention_mask", None)
+    writer.write(ids, **inputs.to(writer.model.device, dtype=writer.model.dtype))
+
+
+def _is_raw(arguments: Namespace, templated: Any) -> bool:
+    is_raw = arguments.raw or not getattr(templated, "chat_template", None)
     if is_raw and arguments.system:
         raise ValueError("--system needs a chat template, so it cannot go with --raw or with this model.")
-    writer.write(writer.tokenizer(prompt).input_ids if is_raw else writer.encode([{"role": "user", "content": prompt}]))
+    return is_raw
 
 
 def chat(arguments: Namespace) -> None:

@@ -96,6 +96,8 @@ class Phi3VProcessor(ProcessorMixin):
 
         `options` are the tokenizer's. With images they may pad, but not truncate.
         """
+        if options.pop("videos", None) or options.pop("audio", None):
+            raise ValueError("Phi-3-vision takes text and images, but no video or audio.")
         prompts, given = _listed(text), _listed(images)
         is_nested = all(isinstance(item, list | tuple) for item in given)
         albums = (given or [[]] * len(prompts)) if is_nested else [given]
@@ -112,7 +114,7 @@ class Phi3VProcessor(ProcessorMixin):
         runs = ([-number] * _token_count(*size) for number, size in enumerate(pixels["image_sizes"].tolist(), 1))
         special = options.pop("add_special_tokens", True)
         rows = [self._encode(prompt, [next(runs) for _ in album], special) for prompt, album in zip(prompts, albums)]
-        tokens = self.tokenizer.pad({"input_ids": rows}, **{"verbose": False} | options)
+        tokens = self.tokenizer.pad({"input_ids": rows}, **{"padding": False, "verbose": False} | options)
         return BatchFeature({**tokens, **pixels}, return_tensors)
 
     def _encode(self, prompt: str, runs: list[list[int]], special: bool) -> list[int]:
