@@ -1,5 +1,8 @@
+from dataclasses import replace
+
 import pytest
 import torch
+from matrices import IMPORTED, codes_like, each
 from tiny import error
 
 from lowbit import formats
@@ -14,18 +17,55 @@ def round_trip(weight, name, scales=None):
     return formats.dequantize(REFERENCE.quantize([weight], formats.resolve(name), scales))
 
 
-@pytest.mark.parametrize(
-    ("name", "most"), [("sym_int4", 0.078), ("sym_int8", 0.009), ("bf16", 0.002), ("fp16", 3e-4), ("fp32", 1e-9)]
-)
-def test_rounding_error_of_gaussian_weights(name, most):
+ERRORS = {
+    **{"sym_int2": 0.32, "nf3": 0.16, "sym_int4": 0.078, "asym_int4": 0.07, "nf4": 0.081, "fp4": 0.095},
+    **{"sym_int5": 0.042, "asym_int5": 0.04, "sym_int6": 0.025, "fp6": 0.026, "sym_int8": 0.009, "fp8": 0.028},
+    **{"fp8_e4m3": 0.028, "fp8_e5m2": 0.055, "bf16": 0.002, "fp16": 3e-4, "fp32": 1e-9},
+}
+
+
+@pytest.mark.parametrize("name", formats.FORMATS)
+def test_rounding_error_of_gaussian_weights(name):
     weight = torch.randn(64, 1024)
-    assert error(round_trip(weight, name), weight) < most
+    assert error(round_trip(weight, name), weight) < ERRORS[name]
 
 
-def test_levels_fit_int8_and_use_its_range():
-    weight = torch.randn(64, 256) ** 3
-    matrix = REFERENCE.quantize([weight], formats.resolve("sym_int4"), transform.random_signs(256, weight.device))
-    assert 105 <= formats.levels(matrix).abs().max() <= 128
+@each([name for name, format in formats.FORMATS.items() if format.is_integer])
+def test_levels_fit_int8(format):
+    weight = torch.cat([torch.randn(32, 256) ** 3, transform.hadamard(torch.rand(32, 256) + 3)])
+    levels = formats.levels(REFERENCE.quantize([weight], format, torch.ones(256)))
+    assert levels.min() >= -128 and format.span // 3 <= levels.max() <= 127
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("fp8", torch.float8_e4m3fn), ("fp8_e5m2", torch.float8_e5m2)])
+def test_fp8_levels_are_what_torch_rounds_to(name, dtype):
+    weight = torch.randn(64, 256)
+    matrix = REFERENCE.quantize([weight], formats.resolve(name), torch.ones(256))
+    levels, exact = formats.levels(matrix), transform.hadamard(weight) / matrix.row_scales[:, None]
+    assert torch.equal(levels.to(dtype).float(), levels)
+    assert torch.equal(exact.to(dtype).float()[exact.abs() > 8], levels[exact.abs() > 8])
+
+
+@each(IMPORTED)
+def test_other_tools_codes_are_held_exactly(format):
+    held = codes_like(format, torch.randn(5, 320 + 32))
+    scales, offsets = (x.repeat_interleave(format.group_size, 1)[:, :352] for x in (held.scales, held.offsets))
+    matrix = formats.hold([held, held])
+    assert matrix.format == format
+    assert torch.equal(
+        formats.dequantize(matrix.part(1))[:, held.inputs()], scales * (held.codes.float() - format.offset) + offsets
+    )
+
+
+def test_an_order_that_repeats_a_column_is_refused():
+    held = codes_like(formats.named("int4_g32_f16"), torch.randn(5, 64))
+    with pytest.raises(ValueError, match="each column once"):
+        formats.hold([replace(held, order=torch.full((64,), 99))])
+
+
+def test_rarer_names_resolve_to_the_nearest_format():
+    names = ["woq_int4", "gguf_q4k_m", "mixed_fp8", "gguf_iq2_xxs", "q6_k"]
+    assert [formats.resolve(name).name for name in names] == ["sym_int4", "sym_int4", "fp8", "sym_int2", "sym_int6"]
 
 
 def test_the_layout_of_4_bit_codes():
@@ -49,5 +89,5 @@ def test_useless_statistics_give_plain_signs(power):
 
 
 def test_an_unknown_format_lists_the_known_ones():
-    with pytest.raises(ValueError, match=r"'int3'.*sym_int4"):
-        formats.resolve("int3")
+    with pytest.raises(ValueError, match=r"'gguf_iq1_s'.*sym_int4"):
+        formats.resolve("gguf_iq1_s")

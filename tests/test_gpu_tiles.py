@@ -23,7 +23,7 @@ tiles = pytest.importorskip("lowbit.backends.gpu.tiles")
 @pytest.mark.parametrize("entry", range(len(tiles.OTHERS)))
 def test_each_tile_with_short_and_long_loops(name, format, entry, monkeypatch):
     backend = backend_named(name)
-    listed = tiles.table_for(format.bits, backend.target)[entry]
+    listed = tiles.table_for(format, backend.target)[entry]
     for columns, rows, splits in [
         (64, 128, 1),
         (192, 192, 1),

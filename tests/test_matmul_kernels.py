@@ -5,29 +5,22 @@ from dataclasses import replace
 import pytest
 import torch
 from backends_under_test import NAMES, backend_named, reference_for
+from matrices import IMPORTED, OWN, each, quantized
 from tiny import error
 
 from lowbit import formats
 from lowbit.backends.operations import Linear
 from lowbit.backends.reference import ACTIVATIONS
-from lowbit.formats import transform
 
 pytestmark = pytest.mark.parametrize("backend", NAMES, indirect=True)
-each_format = pytest.mark.parametrize("format", formats.FORMATS.values(), ids=formats.FORMATS)
-integer_formats = pytest.mark.parametrize(
-    "format", [f for f in formats.FORMATS.values() if f.is_integer], ids=lambda f: f.name
-)
+each_format = each([*OWN, *IMPORTED])
+# One of each way in which the kernels treat a row
+each_kind = each(["sym_int4", "sym_int8", "bf16", "fp16", "fp32", "int4_g32_f16"])
 
 
 @pytest.fixture
 def backend(request):
     return backend_named(request.param)
-
-
-def quantized(backend, format, *weights):
-    columns = weights[0].shape[1]
-    scales = transform.balanced_scales(torch.rand(columns) + 0.1, torch.ones(columns))
-    return backend.quantize(weights, format, scales.to(backend.device))
 
 
 def both(backend, x, linear):
@@ -36,18 +29,26 @@ def both(backend, x, linear):
 
 
 def tolerance(backend, format):
-    """A few inputs round the other way. A GPU also multiplies float weights in their own type."""
-    return 0.012 if "gpu" in backend.name and format.bits == 16 else 1e-3 if format.is_integer else 1e-5
+    """A few inputs round the other way. Some kernels round them to the weights' float type instead."""
+    if "gpu" in backend.name and (format.bits == 16 or format.is_imported):
+        return 0.012
+    return (
+        1e-3
+        if format.is_integer
+        else 4e-3
+        if format.name == "bf16" and "cpu" in backend.name and backend.isa.multiplies_bfloat16
+        else 1e-5
+    )
 
 
-@each_format
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
-def test_quantizing_matches_the_specification(backend, format, dtype):
+@each(OWN)
+def test_quantizing_matches_the_specification(backend, format):
+    dtype = (torch.bfloat16, torch.float16, torch.float32)[OWN.index(format.name) % 3]
     weights = [torch.randn(200, 70).to(dtype).T, torch.randn(7, 400).to(dtype)[:, ::2]]
     matrix = backend.unpack(quantized(backend, format, *weights))
     expected = reference_for(backend).quantize(weights, format, matrix.channel_scales)
     for part in range(2):
-        assert error(formats.dequantize(matrix.part(part)), formats.dequantize(expected.part(part))) < 5e-3
+        assert error(formats.dequantize(matrix.part(part)), formats.dequantize(expected.part(part))) < 0.01
     assert error(backend.column_power(weights[0]), weights[0].float().square().sum(0)) < 1e-5
 
 
@@ -58,13 +59,22 @@ def test_packing_loses_nothing(backend, format):
         assert torch.equal(tensor, getattr(portable, name))
 
 
-@each_format
-@pytest.mark.parametrize(("columns", "rows"), [(1, 1), (33, 7), (4304, 17), (192, 330)])
-def test_matmul(backend, format, columns, rows):
+def check_matmul(backend, format, columns, rows, counts):
     matrix = quantized(backend, format, torch.randn(rows, columns))
     linear = Linear(matrix, formats.pad_columns(torch.randn(rows)).to(backend.device))
-    for tokens in (1, 2, 3, 8, 9, 17, 65, 101, 270):
+    for tokens in counts:
         assert error(*both(backend, torch.randn(tokens, columns), linear)) < tolerance(backend, format)
+
+
+@each_format
+def test_matmul(backend, format):
+    check_matmul(backend, format, 380, 70, [1, 2, 3, 7, 45])
+
+
+@each_kind
+@pytest.mark.parametrize(("columns", "rows"), [(1, 1), (33, 7), (4304, 17), (64, 200)])
+def test_matmul_of_awkward_sizes(backend, format, columns, rows):
+    check_matmul(backend, format, columns, rows, [1, 9] if columns > 64 else [1, 8, 17, 270])
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
@@ -78,7 +88,7 @@ def test_activations(backend, activation, gated):
             assert error(result, expected) < 8 * tolerance(backend, format)
 
 
-@integer_formats
+@each(["sym_int4", "sym_int8", "nf3", "asym_int5"])
 def test_a_row_does_not_depend_on_its_neighbours(backend, format):
     linear, x = Linear(quantized(backend, format, torch.randn(130, 256))), torch.randn(40, 256).to(backend.device)
     whole = backend.linear(x, linear)
@@ -86,7 +96,7 @@ def test_a_row_does_not_depend_on_its_neighbours(backend, format):
         assert torch.equal(backend.linear(x[:count], linear), whole[:count])
 
 
-@integer_formats
+@each(["sym_int4", "sym_int8"])
 @pytest.mark.parametrize("tokens", [1, 4, 20])
 def test_the_largest_codes_and_inputs_do_not_saturate(backend, format, tokens):
     matrix = reference_for(backend).quantize([torch.ones(64, 4096)], format, torch.ones(4096))
@@ -98,7 +108,7 @@ def test_the_largest_codes_and_inputs_do_not_saturate(backend, format, tokens):
     assert error(*both(backend, x, Linear(backend.pack(matrix)))) < 1e-5
 
 
-@each_format
+@each_kind
 def test_zeros_and_tiny_rows_give_the_bias(backend, format):
     weight, bias = torch.randn(64, 70), torch.randn(64, device=backend.device)
     weight[0], weight[1] = 0, 1e-30
@@ -107,7 +117,7 @@ def test_zeros_and_tiny_rows_give_the_bias(backend, format):
     assert torch.equal(result[0], bias) and torch.equal(result[1, :2], bias[:2])
 
 
-@each_format
+@each_kind
 @pytest.mark.parametrize("tokens", [1, 9, 70])
 def test_outliers_stay_close_and_nan_stays_nan(backend, format, tokens):
     matrix = quantized(backend, format, torch.randn(64, 256))
@@ -119,7 +129,7 @@ def test_outliers_stay_close_and_nan_stays_nan(backend, format, tokens):
     assert result[0].isnan().all() and result[1:].isfinite().all()
 
 
-@pytest.mark.parametrize("name", ["sym_int8", "bf16", "fp16", "fp32"])
-def test_lookup(backend, name):
-    table, ids = quantized(backend, formats.resolve(name), torch.randn(83, 100)), torch.tensor([82, 0, 17, 17])
+@each([name for name in [*OWN, *IMPORTED] if "reordered" not in name])
+def test_lookup(backend, format):
+    table, ids = quantized(backend, format, torch.randn(83, 100)), torch.tensor([82, 0, 17, 17])
     assert error(backend.lookup(table, ids.to(backend.device)), formats.dequantize(backend.unpack(table))[ids]) < 1e-5

@@ -33,6 +33,10 @@ class ReferenceBackend(Backend):
             if matrix.row_scales is not None and matrix.channel_scales is not None:
                 codes, scales = formats.round_input(hadamard(x * matrix.channel_scales))
                 y = codes @ formats.levels(matrix).T * scales[:, None] * matrix.row_scales
+            elif matrix.format.is_imported:
+                groups = (x if matrix.order is None else x[:, matrix.order]).unflatten(-1, (-1, formats.STEP))
+                codes, scales = formats.round_input(groups)
+                y = (codes * scales[..., None]).flatten(1) @ formats.levels(matrix).T
             else:
                 y = x @ formats.levels(matrix).T
         if linear.bias is not None:

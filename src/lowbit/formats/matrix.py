@@ -8,7 +8,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from lowbit.formats.catalog import GROUP_SIZE, Format
+from lowbit.formats.catalog import Format
 
 PAD = 64
 MAX_COLUMNS = 131_072  # 127 * 127 * MAX_COLUMNS stays below 2**31
@@ -34,13 +34,16 @@ class Matrix:
     format: Format
     parts: tuple[int, ...]  # rows of each stacked weight, without padding
     columns: int  # without padding
-    codes: Tensor  # uint8 [rows, columns * bits / 8]
-    group_scales: Tensor | None = None  # uint8 [rows, columns / GROUP_SIZE]
+    codes: Tensor  # uint8 [rows, columns * bits / 8], for the bits of the format's first plane
+    group_scales: Tensor | None = None  # [rows, groups]: group bytes, or an imported format's floats
     row_scales: Tensor | None = None  # float32 [rows]
     channel_scales: Tensor | None = None  # float32 [columns], signed; multiplies the input before the Hadamard step
+    high_codes: Tensor | None = None  # like `codes`, for the second plane
+    group_offsets: Tensor | None = None  # like an imported format's `group_scales`
+    order: Tensor | None = None  # int32 [columns]: the input that each column of an imported format multiplies
 
-    ROW_FIELDS = ("codes", "group_scales", "row_scales")
-    FIELDS = (*ROW_FIELDS, "channel_scales")
+    ROW_FIELDS = ("codes", "high_codes", "group_scales", "group_offsets", "row_scales")
+    FIELDS = (*ROW_FIELDS, "channel_scales", "order")
 
     @cached_property
     def starts(self) -> tuple[int, ...]:
@@ -50,6 +53,10 @@ class Matrix:
     @property
     def rows(self) -> int:
         return self.starts[-1]
+
+    @property
+    def width(self) -> int:
+        return padded(self.columns)
 
     @property
     def device(self) -> torch.device:
@@ -83,12 +90,12 @@ class Matrix:
         zeros: Callable[[tuple[int, ...], torch.dtype], Tensor],
     ) -> "Matrix":
         rows, width = sum(map(padded, parts)), padded(columns)
-        return Matrix(
-            format,
-            tuple(parts),
-            columns,
-            codes=zeros((rows, width * format.bits // 8), torch.uint8),
-            group_scales=zeros((rows, width // GROUP_SIZE), torch.uint8) if format.has_group_scales else None,
-            row_scales=zeros((rows,), torch.float32) if format.is_integer else None,
-            channel_scales=zeros((width,), torch.float32) if format.is_integer else None,
-        )
+        names = ("codes", "high_codes")
+        fields = {name: zeros((rows, width * bits // 8), torch.uint8) for name, bits in zip(names, format.planes)}
+        for name in ("group_scales", "group_offsets")[: bool(format.group_size) + format.has_offsets]:
+            fields[name] = zeros((rows, width // format.group_size), format.scale_dtype or torch.uint8)
+        if format.is_transformed:
+            fields |= {"row_scales": zeros((rows,), torch.float32), "channel_scales": zeros((width,), torch.float32)}
+        if format.reorders:
+            fields["order"] = zeros((width,), torch.int32)
+        return Matrix(format, tuple(parts), columns, **fields)

@@ -76,6 +76,8 @@ def _notes(model: nn.Module, conversion: Conversion | None, weights: dict[str, P
         notes.append(f"{some(names)}: rounded without input statistics, as {cause}")
     if names := [name for name, weight in weights.items() if weight.was_read_whole]:
         notes.append(f"{some(names)}: dequantized for an operation that has no kernel")
+    for note in dict.fromkeys(weight.note for weight in weights.values() if weight.note):
+        notes.append(f"{some([name for name, weight in weights.items() if weight.note == note])}: {note}")
     for stack in fast_stacks(model):
         notes += [f"fell back {count} x: {reason}" for reason, count in stack.lowbit_fast_path.fallbacks.items()]
     return notes

@@ -56,6 +56,7 @@ class PackedWeight(nn.Module):
         self.stays_on_cpu = False
         self.output_device = storage.matrix.device
         self.was_read_whole = False
+        self.note = ""  # for the report
 
     @property
     def device(self) -> torch.device:
@@ -77,7 +78,7 @@ class PackedWeight(nn.Module):
         return y[:, : self.shape[-2]].to(x.device, x.dtype).contiguous()
 
     def lookup(self, ids: Tensor) -> Tensor:
-        if self.format.has_group_scales:  # only tables have lookup kernels
+        if self.format.reorders:  # which no table does
             return self.read(None)[ids]
         table = self.storage.parts[self.part_indices[0]].matrix
         return self.storage.backend.lookup(table, ids.to(table.device)).to(self.device, self.dtype).contiguous()

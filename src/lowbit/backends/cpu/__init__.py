@@ -18,9 +18,9 @@ from lowbit.backends.cpu.program import CpuProgram
 from lowbit.backends.cpu.team import Plan
 from lowbit.backends.operations import CacheShape, Linear
 from lowbit.formats import Matrix, pad_columns, padded
+from lowbit.formats.rounding import halves
 
-# What a panel interleaves, in each tensor that it rearranges
-UNITS = {"codes": torch.int32, "group_scales": torch.uint8}
+INTERLEAVED = ("codes", "high_codes", "group_scales", "group_offsets")
 
 
 class CpuBackend(Backend):
@@ -37,17 +37,17 @@ class CpuBackend(Backend):
     def pack_into(self, matrix: Matrix, target: Matrix) -> None:
         for name, tensor in target.tensors().items():
             source = getattr(matrix, name).cpu().contiguous()
-            if name in UNITS:
-                _interleave(source.view(UNITS[name]), tensor.view(UNITS[name]))
+            if name in INTERLEAVED:
+                _interleave(_units(name, source), _units(name, tensor))
             else:
                 tensor.copy_(source)
 
     def unpack(self, matrix: Matrix) -> Matrix:
         changed: dict = {
-            name: tensor.view(UNITS[name]).view(matrix.rows // LANES, -1, LANES).mT.reshape(matrix.rows, -1)
-            for name, tensor in matrix.tensors(tuple(UNITS)).items()
+            name: _units(name, x).view(matrix.rows // LANES, -1, LANES).mT.reshape(matrix.rows, -1).view(x.dtype)
+            for name, x in matrix.tensors(INTERLEAVED).items()
         }
-        return replace(matrix, **changed | {"codes": changed["codes"].view(torch.uint8)})
+        return replace(matrix, **changed)
 
     def column_power(self, weight: Tensor) -> Tensor:
         source = _readable(weight)
@@ -65,7 +65,7 @@ class CpuBackend(Backend):
             _interleave(source.contiguous().view(torch.int32), target.codes.view(torch.int32))
             return
         assert into.channel_scales is not None
-        source = _readable(weight)
+        source, (grid_values, grid_codes) = _readable(weight), halves(format) if format.grid else (None, None)
         call = weight_kernels.quantize(
             self.isa,
             source.dtype,
@@ -73,18 +73,17 @@ class CpuBackend(Backend):
             scratch=weight_kernels.quantize_scratch_bytes(source.shape[1]),
             weight=source,
             rows=len(source),
-            columns=source.shape[1],
             inverse_scales=1 / into.channel_scales,
-            codes=target.codes,
-            group_scales=target.group_scales,
-            row_scales=target.row_scales,
+            grid_values=grid_values,
+            grid_codes=grid_codes,
+            matrix=target,
         )
         Plan([call]).run()
 
     def linear(self, x: Tensor, linear: Linear) -> Tensor:
         x = pad_columns(x.float()).contiguous()
         out, count = x.new_empty((len(x), linear.width)), ctypes.c_int64(len(x))
-        prepared = x.new_empty(calls.prepared_shape(linear.matrix, len(x)), dtype=torch.uint8)
+        prepared = x.new_empty(calls.prepared_shape(self.isa, linear.matrix, len(x)), dtype=torch.uint8)
         source, target = Rows(x, ctypes.addressof(count)), Rows(out, ctypes.addressof(count))
         Plan(calls.linear(self.isa, source, linear, None, prepared, target, accumulate=False)).run()
         return out
@@ -114,6 +113,11 @@ class CpuBackend(Backend):
 
     def encode_blocks(self, keys: Tensor, values: Tensor) -> Tensor:
         return Record(keys.shape[-1]).encode(keys, values)
+
+
+def _units(name: str, tensor: Tensor) -> Tensor:
+    """As the units that a panel interleaves."""
+    return tensor.view(torch.int32) if name.endswith("codes") else tensor
 
 
 def _interleave(source: Tensor, target: Tensor) -> None:

@@ -6,9 +6,11 @@ from torch import Tensor
 
 from lowbit.backends.cpu.isa import Isa
 from lowbit.backends.cpu.jit.kernel import Call
-from lowbit.backends.cpu.kernels import inputs, matmul, weights
+from lowbit.backends.cpu.kernels import inputs, matmul
+from lowbit.backends.cpu.kernels.lookup import lookup as lookup_rows
+from lowbit.backends.cpu.kernels.products import code_offset
 from lowbit.backends.operations import Linear, Norm
-from lowbit.formats import Matrix, padded
+from lowbit.formats import Matrix
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,18 +29,19 @@ class Rows:
         return self.data.shape[1]
 
 
-def prepared_shape(matrix: Matrix, tokens: int) -> tuple[int, int]:
+def prepared_shape(isa: Isa, matrix: Matrix, tokens: int) -> tuple[int, int]:
     """Of the bytes that hold a matmul's input."""
-    return tokens + matmul.MAX_TILE_ROWS, inputs.PreparedRow.stride(matrix.format, padded(matrix.columns))
+    kind = inputs.input_kind(isa, matrix.format)
+    return tokens + matmul.MAX_TILE_ROWS, inputs.PreparedRow.stride(kind, matrix.width)
 
 
-def prepare(
-    isa: Isa, x: Rows, norm: Norm | None, channel_scales: Tensor | None, out: Tensor | int, stride: int
-) -> Call:
+def prepare(isa: Isa, x: Rows, norm: Norm | None, matrix: Matrix | None, out: Tensor | int, stride: int) -> Call:
+    """As the input of `matrix`, or else as float32."""
+    assert matrix is None or x.width == matrix.width
     return inputs.prepare(
         isa,
         norm and ("layer" if norm.centred else "rms"),
-        channel_scales is not None,
+        inputs.input_kind(isa, matrix.format) if matrix else "float32",
         scratch=4 * x.width,
         count=x.count,
         x=x.data,
@@ -46,50 +49,56 @@ def prepare(
         out=out,
         out_stride=stride,
         width=norm.width if norm else x.width,
-        eps=norm.eps if norm else 0,
+        eps=norm and norm.eps,
         weight=norm and norm.weight,
         bias=norm and norm.bias,
-        channel_scales=channel_scales,
+        channel_scales=matrix and matrix.channel_scales,
+        order=matrix and matrix.order,
+        code_offset=matrix and code_offset(isa, matrix.format),
+    )
+
+
+def multiply(
+    isa: Isa, prepared: Tensor, linear: Linear, out: Rows, accumulate: bool = False, runs: Tensor | None = None
+) -> Call:
+    """With `runs`, the matrix's parts are experts."""
+    matrix = linear.matrix
+    return matmul.matmul(
+        isa,
+        matmul.Variant(matrix.format, linear.activation, linear.gated, runs is not None),
+        scratch=matmul.scratch_bytes(isa, matrix.format, matrix.width),
+        count=out.count,
+        x=prepared,
+        x_stride=prepared.stride(0),
+        matrix=matrix if runs is None else matrix.part(0),
+        bias=linear.bias,
+        out=out.data,
+        out_stride=out.stride,
+        accumulate=int(accumulate),
+        runs=runs,
     )
 
 
 def linear(
     isa: Isa, x: Rows, linear: Linear, norm: Norm | None, prepared: Tensor, out: Rows, accumulate: bool
 ) -> list[Call]:
-    matrix, stride = linear.matrix, prepared.stride(0)
-    assert x.width == padded(matrix.columns) and out.width == linear.width
-    product = matmul.matmul(
-        isa,
-        matmul.Variant(matrix.format, linear.activation, linear.gated),
-        scratch=matmul.scratch_bytes(matrix.format, x.width),
-        count=x.count,
-        x=prepared,
-        x_stride=stride,
-        codes=matrix.codes,
-        group_scales=matrix.group_scales,
-        row_scales=matrix.row_scales,
-        bias=linear.bias,
-        rows=matrix.rows,
-        columns=x.width,
-        out=out.data,
-        out_stride=out.stride,
-        accumulate=int(accumulate),
-    )
-    return [prepare(isa, x, norm, matrix.channel_scales, prepared, stride), product]
+    assert out.width == linear.width
+    return [
+        prepare(isa, x, norm, linear.matrix, prepared, prepared.stride(0)),
+        multiply(isa, prepared, linear, out, accumulate),
+    ]
 
 
 def lookup(isa: Isa, table: Matrix, ids: Tensor | int, out: Rows) -> Call:
-    assert not table.format.has_group_scales
-    return weights.lookup(
+    assert out.width == table.width and not table.format.reorders
+    return lookup_rows(
         isa,
         table.format,
         count=out.count,
         ids=ids,
-        codes=table.codes,
-        row_scales=table.row_scales,
+        table=table,
         channel_scales=table.channel_scales,
-        rows=table.parts[0],
-        columns=out.width,
+        last_row=table.parts[0] - 1,
         out=out.data,
         out_stride=out.stride,
     )

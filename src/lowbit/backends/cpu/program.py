@@ -140,7 +140,9 @@ class Recorder:
 
     def linear(self, x: Rows, linear: Linear, norm: Norm | None = None, residual: Rows | None = None) -> Rows:
         out = residual or self._rows(linear.width, x.count)
-        prepared = self._temporary("prepared", calls.prepared_shape(linear.matrix, self._max_tokens), torch.uint8)
+        prepared = self._temporary(
+            "prepared", calls.prepared_shape(self._isa, linear.matrix, self._max_tokens), torch.uint8
+        )
         self.calls += calls.linear(self._isa, x, linear, norm, prepared, out, accumulate=residual is not None)
         return out
 

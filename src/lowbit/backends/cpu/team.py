@@ -16,7 +16,7 @@ from lowbit.backends.cpu.jit.kernel import COUNTER_STRIDE, Call
 from lowbit.backends.cpu.jit.language import CACHE_LINE, Pointer, call_address, constant, i8, i64, loop, ptr
 from lowbit.backends.cpu.memory import Arena
 
-CALL_WORDS = 16
+CALL_WORDS = 24
 # The words of a plan's header. Its calls follow, `CALL_WORDS` each.
 TICKET, CALLS, THREADS, COUNTERS, SCRATCH, SCRATCH_STRIDE = range(6)
 HEADER = struct.Struct("6q")

@@ -38,7 +38,7 @@ class GpuBackend(Backend):
         # Small calls give float32, and so share the kernels that a step has compiled already.
         out = x.new_empty((len(x), linear.width), dtype=torch.float32 if len(x) <= launch.SPLIT_TOKENS else x.dtype)
         with self.selected():
-            launch.linear(self.target, x, linear, None, out, add=False, arrivals=None)
+            launch.linear(self.target, x, linear, None, out)
         return out
 
     def lookup(self, table: Matrix, ids: Tensor) -> Tensor:

@@ -8,11 +8,12 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from lowbit.backends.gpu import tiles
+from lowbit.backends.gpu.coding import coding_of, packed
 from lowbit.backends.gpu.kernels import attention as attention_kernels
 from lowbit.backends.gpu.kernels import inputs, matmul
 from lowbit.backends.gpu.target import Target
 from lowbit.backends.operations import Attention, Linear, Norm, Rotary
-from lowbit.formats import Matrix, padded
+from lowbit.formats import STEP, Matrix, padded
 
 SPLIT_TOKENS = 64  # up to this many tokens, attention splits each one's context
 SPLITS = 16
@@ -33,69 +34,89 @@ def normalise(
         norm and norm.weight,
         norm and norm.bias,
         matrix and matrix.channel_scales,
+        matrix and matrix.order,
         out,
         scales,
         norm.eps if norm else 0.0,
         WIDTH=norm.width if norm else x.shape[1],
         COLUMNS=x.shape[1],
         SIZE=size,
-        NIBBLES=matrix is not None and matrix.format.bits == 4,
+        HALVED=matrix is not None and matrix.format.bits < 8,
         num_warps=min(32 if target.ptx else 16, max(1, size // 256)),
     )
 
 
+class Choices(NamedTuple):
+    """Which experts a step's tokens go to."""
+
+    tokens: int
+    chosen: Tensor  # int32 [tokens * experts per token]
+    lists: Tensor | None  # int32 [experts, 1 + tokens]: a count, and then that many indices into `chosen`
+
+
 def linear(
-    target: Target, x: Tensor, linear: Linear, norm: Norm | None, out: Tensor, add: bool, arrivals: Tensor | None
+    target: Target,
+    x: Tensor,
+    linear: Linear,
+    norm: Norm | None,
+    out: Tensor,
+    add: bool = False,
+    arrivals: Tensor | None = None,
+    choices: Choices | None = None,
 ) -> None:
-    """`arrivals` are zeroed counters that no other stream is using, if there are any to hand."""
-    matrix, tokens = linear.matrix, len(x)
-    prepared, scales = (
-        torch.empty_like(x, dtype=matrix.format.dtype or torch.int8),
-        x.new_empty(tokens, dtype=torch.float32),
-    )
+    """`arrivals` are zeroed counters that no other stream is using, if there are any to hand.
+
+    With `choices`, the matrix's parts are experts, and `out` has a row for each choice.
+    """
+    matrix, format, tokens = linear.matrix, linear.matrix.format, choices.tokens if choices else len(x)
+    is_one = tokens == 1 and tiles.holds_rows(matrix)
+    kind = format.dtype or (torch.float16 if format.is_imported and not is_one else torch.int8)
+    scale_count = len(x) * (matrix.width // STEP if format.is_imported and is_one else 1)
+    prepared, scales = torch.empty_like(x, dtype=kind), x.new_empty(scale_count, dtype=torch.float32)
     normalise(target, x, norm, prepared, scales, matrix)
-    multiply(target, prepared, scales, linear, out, add, arrivals)
 
-
-def multiply(
-    target: Target, x: Tensor, scales: Tensor, linear: Linear, out: Tensor, add: bool, arrivals: Tensor | None
-) -> None:
-    matrix, format, tokens = linear.matrix, linear.matrix.format, len(x)
-    terms = (matrix.group_scales, matrix.row_scales, linear.bias, out, matrix.rows)
+    experts = len(matrix.parts) if choices else 1
+    rows, parallel = matrix.rows // experts, len(out) // tokens
+    terms = (scales, packed(matrix, by_words=is_one), linear.bias, out, rows)
     common = {
-        "COLUMNS": x.shape[1],
-        "BITS": format.bits,
+        "COLUMNS": matrix.width,
+        "CODING": coding_of(format),
         "ACTIVATION": linear.activation,
         "GATED": linear.gated,
         "ADD": add,
+        "OUT_STRIDE": out.stride(0),
+        "FAN": len(out) // len(x),
         "PTX": target.ptx,
-        "enable_fp_fusion": not format.is_integer,  # so that both kernels round alike
+        "enable_fp_fusion": not format.is_transformed,  # so that both kernels round alike
     }
-    if tokens == 1 and matrix.codes.shape[1] <= tiles.MAX_ROW_BYTES:
-        shape, kind = tiles.for_one_token(matrix, target), format.dtype or torch.int32
-        target.launcher(matmul.one_token, matrix.rows // shape.rows)(
-            x.view(kind), scales, matrix.codes.view(kind), *terms,
+    if is_one:
+        shape = tiles.for_one_token(matrix, rows * parallel, target)
+        target.launcher(matmul.one_token, rows // shape.rows, parallel)(
+            prepared.view(format.dtype or torch.int32), *terms, choices and choices.chosen,
             ROWS=shape.rows, UNITS=shape.units, num_warps=shape.warps, **common,
         )  # fmt: skip
         return
-    tile, codes = tiles.for_many_tokens(matrix, tokens, target), matrix.codes.view(x.dtype)
-    count, partials = matrix.rows // tile.rows * cdiv(tokens, tile.tokens), None
+    if choices:
+        tile = tiles.for_experts(matrix, len(out) // experts, target)
+    else:
+        tile = tiles.for_many_tokens(matrix, tokens, target)
+    count, partials = rows // tile.rows * cdiv(tokens, tile.tokens), None
     if tile.splits > 1:
         size = count * tile.splits * tile.tokens * tile.rows
-        partials = x.new_empty(size, dtype=torch.int32 if format.is_integer else torch.float32)
+        partials = x.new_empty(size, dtype=torch.int32 if kind == torch.int8 else torch.float32)
         if arrivals is None or len(arrivals) < count:
             arrivals = x.new_zeros(count, dtype=torch.int32)
     precision = "tf32x3" if target.ptx and format.bits == 32 else "ieee"
     widens = target.is_interpreted and format.dtype == torch.bfloat16
-    target.launcher(matmul.many_tokens, count, tile.splits)(
-        x, scales, codes, *terms, partials, arrivals if tile.splits > 1 else None, tokens,
-        ROWS=tile.rows, TOKENS=tile.tokens, DEPTH=tile.depth // codes.itemsize, SPLITS=tile.splits,
+    target.launcher(matmul.many_tokens, count, tile.splits, experts)(
+        prepared, *terms, choices and choices.lists, partials, arrivals if tile.splits > 1 else None, tokens,
+        ROWS=tile.rows, TOKENS=tile.tokens, DEPTH=tile.depth, SPLITS=tile.splits,
         WEIGHTS_LEFT=tile.weights_left, PRECISION="widened" if widens else precision,
         num_warps=tile.warps, num_stages=tile.stages, **common,
     )  # fmt: skip
 
 
-class Placement(NamedTuple):
+class BatchTensors(NamedTuple):
     """A batch's lists, on the device and padded."""
 
     positions: Tensor
@@ -111,7 +132,7 @@ def run_tokens(attention: Attention) -> int:
 
 
 def attention(
-    target: Target, qkv: Tensor, attention: Attention, layer: int, turns: Tensor | None, batch: Placement
+    target: Target, qkv: Tensor, attention: Attention, layer: int, turns: Tensor | None, batch: BatchTensors
 ) -> Tensor:
     tokens, heads, head_dim = len(qkv), attention.heads, attention.head_dim
     group, width, window = heads // attention.kv_heads, max(16, next_power_of_2(head_dim)), attention.window or 1 << 30
@@ -173,12 +194,9 @@ def angles(target: Target, positions: Tensor, rotary: Rotary) -> Tensor:
 
 
 def lookup(target: Target, table: Matrix, ids: Tensor) -> Tensor:
-    columns, size = padded(table.columns), 512
-    out, codes = (
-        ids.new_empty((len(ids), columns), dtype=torch.float32),
-        table.codes.view(table.format.dtype or torch.uint8),
-    )
-    target.launcher(inputs.lookup, len(ids), cdiv(columns, size))(
-        ids, codes, table.row_scales, table.channel_scales, out, table.parts[0] - 1, COLUMNS=columns, SIZE=size
-    )
+    out, size = ids.new_empty((len(ids), table.width), dtype=torch.float32), 512
+    target.launcher(inputs.lookup, len(ids), cdiv(table.width, size))(
+        ids, packed(table, by_words=False), table.channel_scales, out, table.parts[0] - 1,
+        COLUMNS=table.width, CODING=coding_of(table.format), SIZE=size,
+    )  # fmt: skip
     return out

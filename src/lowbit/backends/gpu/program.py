@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lowbit.backends.base import Program, Step
 from lowbit.backends.gpu import launch
-from lowbit.backends.gpu.launch import Placement
+from lowbit.backends.gpu.launch import BatchTensors
 from lowbit.backends.gpu.target import Target
 from lowbit.backends.operations import Attention, Batch, Linear, Norm, Rotary
 from lowbit.formats import Matrix, pad_columns, padded
@@ -36,7 +36,7 @@ class GpuProgram(Program):
         self._backend, self._step, self._width = backend, step, width
         self.max_tokens = max(size for size in SIZES if size <= 64 or 4 * size * width <= RESULT_BYTES)
         self._table = torch.zeros(
-            len(Placement._fields) * (self.max_tokens + 2), dtype=torch.int64, device=backend.device
+            len(BatchTensors._fields) * (self.max_tokens + 2), dtype=torch.int64, device=backend.device
         )
         self._arrivals = torch.zeros(1 << 14, dtype=torch.int32, device=backend.device)
         self._graphs: dict[Shape, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
@@ -115,7 +115,7 @@ class GpuProgram(Program):
 
     def _launch(self, shape: Shape, target: Target | None = None) -> Tensor:
         lengths = (*[shape.tokens] * 4, shape.kept, shape.runs + 1)
-        batch = Placement(*(self._table[index * _stride(shape) :][:length] for index, length in enumerate(lengths)))
+        batch = BatchTensors(*(self._table[index * _stride(shape) :][:length] for index, length in enumerate(lengths)))
         with torch.autocast(self._backend.device.type, enabled=False):
             return self._step(
                 GpuOperations(target or self._backend.target, batch, self._inputs[: shape.tokens], self._arrivals)
@@ -149,7 +149,7 @@ class Needs:
 class GpuOperations:
     """What happens once a step is left to torch."""
 
-    def __init__(self, target: Target, batch: Placement, inputs: Tensor, arrivals: Tensor) -> None:
+    def __init__(self, target: Target, batch: BatchTensors, inputs: Tensor, arrivals: Tensor) -> None:
         self._target, self._batch, self._inputs, self._arrivals = target, batch, inputs, arrivals
         self._turns: dict[Rotary | None, Tensor | None] = {None: None}
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 from triton import cdiv, next_power_of_2
 
 from lowbit.backends.gpu.target import Target
-from lowbit.formats import PAD, Matrix
+from lowbit.formats import PAD, STEP, Format, Matrix
 
-MAX_ROW_BYTES = 64 << 10  # of what the one-token kernel can hold
+MAX_UNITS = 4096  # in a row that the one-token kernel can hold
 
 
 class RowTile(NamedTuple):
@@ -23,7 +23,7 @@ class RowTile(NamedTuple):
 class Tile(NamedTuple):
     tokens: int
     rows: int
-    depth: int  # bytes of each row's codes
+    depth: int  # listed as bytes of each row of the input; `fitted` gives it as the kernel's `DEPTH`
     splits: int  # at most
     weights_left: bool  # Hopper can then multiply codes straight from the registers that decoded them
     warps: int
@@ -52,20 +52,29 @@ OTHERS = (
 )
 
 
-def for_one_token(matrix: Matrix, target: Target) -> RowTile:
-    """A few loads of 16 bytes a thread, and fewer when the matrix takes many waves of programs."""
-    units = next_power_of_2(matrix.codes.shape[1] // 16)
+def _units(matrix: Matrix) -> int:
+    bits = matrix.format.bits
+    return next_power_of_2(matrix.width // (STEP if bits < 8 else 128 // bits))
+
+
+def holds_rows(matrix: Matrix) -> bool:
+    return _units(matrix) <= MAX_UNITS
+
+
+def for_one_token(matrix: Matrix, rows: int, target: Target) -> RowTile:
+    """A few units a thread, and fewer when the rows take many waves of programs."""
+    units = _units(matrix)
     warps = min(16, max(2, units // 64))
-    loads = 4 if matrix.rows > 128 * target.processors else 8
+    loads = 4 if rows > 128 * target.processors else 8
     return RowTile(PAD if target.is_interpreted else min(16, max(2, loads * 32 * warps // units)), units, warps)
 
 
-def table_for(bits: int, target: Target) -> tuple[Tile, ...]:
-    return OTHERS if bits == 32 or not target.is_hopper else HOPPER_NIBBLES if bits == 4 else HOPPER_WIDER
+def table_for(format: Format, target: Target) -> tuple[Tile, ...]:
+    return OTHERS if format.bits == 32 or not target.is_hopper else HOPPER_NIBBLES if format.bits < 8 else HOPPER_WIDER
 
 
 def for_many_tokens(matrix: Matrix, tokens: int, target: Target) -> Tile:
-    *small, tile = table_for(matrix.format.bits, target)
+    *small, tile = table_for(matrix.format, target)
     if tokens <= small[-1].tokens or 2 * cdiv(matrix.rows, tile.rows) * cdiv(tokens, tile.tokens) < target.processors:
         tile = next((tile for tile in small if tokens <= tile.tokens), small[-1])
     splits, count = tile.splits, matrix.rows // tile.rows * cdiv(tokens, tile.tokens)
@@ -74,9 +83,17 @@ def for_many_tokens(matrix: Matrix, tokens: int, target: Target) -> Tile:
     return fitted(tile._replace(splits=splits), matrix)
 
 
+def for_experts(matrix: Matrix, tokens_each: int, target: Target) -> Tile:
+    table = table_for(matrix.format, target)
+    tile = next((tile for tile in table if tokens_each < tile.tokens), table[-1])
+    return fitted(tile._replace(splits=1), matrix.part(0))
+
+
 def fitted(tile: Tile, matrix: Matrix) -> Tile:
     """Shrink a tile until it divides the matrix."""
-    length, depth, splits = matrix.codes.shape[1], tile.depth, tile.splits
+    format, splits = matrix.format, tile.splits
+    length = matrix.width // 2 if format.bits < 8 else matrix.width
+    depth = tile.depth // (2 if format.is_imported else max(1, format.bits // 8))
     while length % depth:
         depth //= 2
     while length % (depth * splits):

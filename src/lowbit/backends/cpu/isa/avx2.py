@@ -48,6 +48,14 @@ class Avx2(Isa):
     def _pair_sums(self, unsigned: Value, signed: Value) -> Value:
         return by_halves("llvm.x86.avx2.pmadd.ub.sw", vector(i16, 16), unsigned.view(i8), signed.view(i8))
 
+    def look_up(self, table: Sequence[int], indices: Value) -> Value:
+        if len(table) > 16:
+            return super().look_up(table, indices)
+        return self._shuffle_bytes(constant([*table] * (64 // len(table)), i8), indices)
+
+    def _shuffle_bytes(self, table: Value, indices: Value) -> Value:
+        return by_halves("llvm.x86.avx2.pshuf.b", vector(i8, 32), table, indices)
+
     def from_float16(self, bits: Value) -> Value:
         return bits.view(f16).to(f32)
 

@@ -1,9 +1,10 @@
 """Portable vector code for any CPU, and the base of every other instruction set."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
-from lowbit.backends.cpu.jit.language import LANES, Value, f32, i16, i32, select
+from lowbit.backends.cpu.jit.language import LANES, Pointer, Value, constant, f32, i8, i16, i32, select
 
 
 class Tile(NamedTuple):
@@ -11,6 +12,16 @@ class Tile(NamedTuple):
 
     rows: int
     vectors: int
+
+
+class Grid(NamedTuple):
+    """Rows of 32-bit words in memory."""
+
+    start: Pointer
+    stride: Value | int  # in words
+
+    def row(self, index: Value | int) -> Pointer:
+        return self.start + self.stride * index
 
 
 class Isa:
@@ -21,6 +32,13 @@ class Isa:
     tile = Tile(2, 1)
     weight_bias = 0  # `dot_bytes` takes levels plus this: 0 for signed bytes, 128 for unsigned
     multiplies_nibbles = False  # whether `dot_nibbles` exists, and beats widening 4-bit codes to levels
+    multiplies_bfloat16 = False  # whether `dot_bfloat16` exists
+    matrix_tile: Tile | None = None  # of `multiply_matrices`, if that exists
+
+    @property
+    def is_permitted(self) -> bool:
+        """Whether the operating system lets this process use it."""
+        return True
 
     @property
     def target_features(self) -> str:
@@ -33,7 +51,7 @@ class Isa:
         return sums + (even + odd)
 
     def dot_bytes(self, sums: Value, weights: Value, inputs: Value) -> Value:
-        """Four int8 products a lane. No operand is -128."""
+        """Four int8 products a lane. No input is -128."""
         weights, inputs = weights.view(i16), inputs.view(i16)
         sums = self.dot_pairs(sums, weights << 8 >> 8, inputs << 8 >> 8)
         return self.dot_pairs(sums, weights >> 8, inputs >> 8)
@@ -41,6 +59,30 @@ class Isa:
     def dot_nibbles(self, sums: Value, codes: Value, inputs: Value) -> Value:
         """Four products of unsigned 4-bit codes and int8 a lane, added to a pair of int16 sums."""
         raise NotImplementedError
+
+    def dot_bfloat16(self, sums: Value, weights: Value, inputs: Value) -> Value:
+        """Two bfloat16 products a lane, added to float32 sums."""
+        raise NotImplementedError
+
+    def multiply_matrices(self, x: Grid, weights: Sequence[Grid], words: Value, sums: Grid) -> None:
+        """A whole `matrix_tile`: `dot_bytes`, or `dot_bfloat16` for float sums, over that many words of each row.
+
+        A row of `x` is a token's words, and a row of `weights[i]` is one word's vector. `words` is a multiple of 16.
+        """
+        raise NotImplementedError
+
+    @contextmanager
+    def matrix_unit(self) -> Iterator[None]:
+        """`multiply_matrices` runs within this."""
+        yield
+
+    def look_up(self, table: Sequence[int], indices: Value) -> Value:
+        """Bytes to bytes. The table's length is a power of two."""
+        half = len(table) // 2
+        if not half:
+            return constant(table[0], i8).splat(indices.lanes)
+        lower, upper = (self.look_up(part, indices & half - 1) for part in (table[:half], table[half:]))
+        return select((indices & half).equals(0), lower, upper)
 
     def from_float16(self, bits: Value) -> Value:
         """int16 bit patterns to float32. LLVM's own conversion may need a run-time library that is not loaded."""

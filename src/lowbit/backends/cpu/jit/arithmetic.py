@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import reduce
 
-from lowbit.backends.cpu.jit.language import LANES, Operand, Value, constant, f32, i32, overloaded, select
+from lowbit.backends.cpu.jit.language import LANES, Operand, Value, constant, f32, i16, i32, overloaded, select
 
 # Adding this to a float below 2**22 leaves the nearest integer in the low bits of the mantissa.
 ROUNDER = 1.5 * 2**23
@@ -50,6 +50,12 @@ def nearest(x: Value) -> Value:
 
 def round_to_int(x: Value) -> Value:
     return (x + ROUNDER).view(i32) - ROUNDER_BITS
+
+
+def to_bfloat16(x: Value) -> Value:
+    """As int16, rounded to the nearest, and to even on a tie."""
+    bits = x.view(i32)
+    return (select(x.equals(x), bits + 0x7FFF + (bits >> 16 & 1), 0x7FC00000) >> 16).to(i16)
 
 
 def power_of_two(n: Value) -> Value:

@@ -1,18 +1,20 @@
 """Kernels: functions that every thread of a team runs at once, sharing out numbered tasks.
 
 A kernel is a generator function `(team, *specialisation, **arguments)`. Its positional parameters are Python values
-that select the code. Its keyword-only parameters are read at run time, and their annotations give their types.
+that select the code. Its keyword-only parameters are read at run time, and their annotations give their types. One
+whose annotation is a `NamedTuple` takes each of its fields from the attribute of that name.
 """
 
 from __future__ import annotations
 
 import inspect
+import itertools
 import struct
 import sys
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, get_args
+from typing import TYPE_CHECKING, Any, NamedTuple, get_args, get_type_hints
 
 from llvmlite import ir
 from torch import Tensor
@@ -20,12 +22,12 @@ from torch import Tensor
 from lowbit.backends.cpu.jit.compiler import compile_function
 from lowbit.backends.cpu.jit.language import (
     CACHE_LINE,
+    Float,
     Pointer,
     Value,
     Variable,
     call,
     constant,
-    f32,
     i8,
     i32,
     i64,
@@ -97,32 +99,46 @@ class Kernel:
     def __init__(self, generate: Callable[..., None]) -> None:
         self._generate = generate
         parameters = inspect.signature(generate, eval_str=True).parameters.values()
-        self._arguments = {p.name: get_args(p.annotation) for p in parameters if p.kind is p.KEYWORD_ONLY}
+        self._annotations = {p.name: p.annotation for p in parameters if p.kind is p.KEYWORD_ONLY}
+        self._words = [  # the argument, the field within it, and whether that is a float
+            (name, field, kind is Float)
+            for name, annotation in self._annotations.items()
+            for field, kind in _fields(annotation).items() or [("", annotation)]
+        ]
         self._addresses: dict[Hashable, int] = {}
 
     def __call__(self, isa: Isa, *specialisation: Hashable, scratch: int = 0, **arguments: Any) -> Call:
         """Bind arguments: tensors, addresses or None for pointers, and numbers. Compiles on first use."""
-        address = self._addresses.get((isa, specialisation)) or self._compile(isa, specialisation)
-        words = [address]
-        for name, (_, element) in self._arguments.items():
+        words = [self._addresses.get((isa, specialisation)) or self._compile(isa, specialisation)]
+        for name, field, is_float in self._words:
             value = arguments[name]
+            if field and value is not None:
+                value = getattr(value, field)
             if isinstance(value, Tensor):
                 value = value.data_ptr()
-            elif element is f32 and self._arguments[name][0] is Value:
-                (value,) = struct.unpack("i", struct.pack("f", value))
+            elif is_float:
+                (value,) = struct.unpack("i", struct.pack("f", value or 0))
             words.append(value or 0)
         return Call(words, scratch, arguments)
 
     def _compile(self, isa: Isa, specialisation: tuple[Hashable, ...]) -> int:
         def emit(words: ir.Value, thread: ir.Value, size: ir.Value, counters: ir.Value, scratch: ir.Value) -> None:
-            arguments = {}
-            for index, (name, (kind, element)) in enumerate(self._arguments.items()):
-                word = Pointer(words, i64) + index
-                arguments[name] = word.follow(element) if kind is Pointer else word.view(element)[0]
+            places = (Pointer(words, i64) + index for index in itertools.count())
+
+            def read(annotation: Any) -> Any:
+                if fields := _fields(annotation):
+                    return annotation(*map(read, fields.values()))
+                kind, element = get_args(annotation)
+                return next(places).follow(element) if kind is Pointer else next(places).view(element)[0]
+
             team = Team(isa, Value(thread), Value(size), Pointer(counters, i64), Pointer(scratch, i8))
-            self._generate(team, *specialisation, **arguments)
+            self._generate(team, *specialisation, **{name: read(kind) for name, kind in self._annotations.items()})
 
         key = f"{self._generate.__module__} {self._generate.__name__} {isa.name} {specialisation}"
         address = compile_function(key, isa.target_features, [ptr, i64, i64, ptr, ptr], emit)
         self._addresses[isa, specialisation] = address
         return address
+
+
+def _fields(annotation: Any) -> dict[str, Any]:
+    return {} if get_args(annotation) else get_type_hints(annotation, include_extras=True)

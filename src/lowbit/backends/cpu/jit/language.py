@@ -128,8 +128,8 @@ class Value:
     def __bool__(self) -> bool:
         raise TypeError("a kernel value is only known at run time: branch on it with `when`")
 
-    def __getitem__(self, lane: int) -> Value:
-        return Value(current.get().extract_element(self.llvm, i32(lane)))
+    def __getitem__(self, lane: Value | int) -> Value:
+        return Value(current.get().extract_element(self.llvm, lane.llvm if isinstance(lane, Value) else i32(lane)))
 
     def to(self, element: ir.Type, signed: bool = True) -> Value:
         """Convert each lane's value. Floats become integers through `round_to_int`, which cannot be undefined."""
@@ -194,6 +194,9 @@ class Pointer:
         current.get().store(value.llvm, self.llvm, align=1)
 
     def __getitem__(self, index: Value | int) -> Value:
+        """One element, or one for each lane of a vector of indices."""
+        if isinstance(index, Value) and index.lanes:
+            return assemble([self[index[lane]] for lane in range(index.lanes)])
         return (self + index).load(None)
 
     def __setitem__(self, index: Value | int, value: Value) -> None:
@@ -271,6 +274,13 @@ def concatenate(parts: Sequence[Value]) -> Value:
     while len(parts) > 1:
         parts = [low.shuffle(range(2 * (low.lanes or 0)), high) for low, high in zip(parts[::2], parts[1::2])]
     return parts[0]
+
+
+def assemble(scalars: Sequence[Value]) -> Value:
+    result = vector(scalars[0].type, len(scalars))(None)
+    for lane, scalar in enumerate(scalars):
+        result = current.get().insert_element(result, scalar.llvm, i32(lane))
+    return Value(result)
 
 
 def call(name: str, result: ir.Type, *arguments: Value | Pointer) -> Value:

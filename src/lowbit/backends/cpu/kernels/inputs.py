@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Literal
 
+import torch
+
+from lowbit.backends.cpu.isa import Isa
 from lowbit.backends.cpu.jit.arithmetic import (
     across,
     ceil_div,
@@ -14,6 +17,7 @@ from lowbit.backends.cpu.jit.arithmetic import (
     minimum,
     round_to_int,
     sqrt,
+    to_bfloat16,
     total,
 )
 from lowbit.backends.cpu.jit.kernel import Kernel, Team
@@ -28,36 +32,51 @@ from lowbit.backends.cpu.jit.language import (
     Pointer,
     Value,
     Variable,
+    Words,
     concatenate,
     constant,
     f32,
     i8,
+    i16,
     i32,
     loop,
     select,
+    when,
     zeros,
 )
-from lowbit.formats import GROUP_SIZE, PAD, Format, padded
+from lowbit.formats import PAD, STEP, Format, padded
 from lowbit.formats.rounding import TINY
 
 NormKind = Literal["rms", "layer"] | None
+InputKind = Literal["float32", "bfloat16", "transformed", "grouped"]
 ROWS_PER_TASK = 8
+GROUPED_WORDS = 3
 QUARTERS = range(0, PAD, LANES)
+
+
+def input_kind(isa: Isa, format: Format) -> InputKind:
+    if format.is_integer:
+        return "grouped" if format.is_imported else "transformed"
+    return "bfloat16" if format.dtype == torch.bfloat16 and isa.multiplies_bfloat16 else "float32"
 
 
 @dataclass(frozen=True)
 class PreparedRow:
-    """One token's input to a matmul: a cache line of header, then the values.
+    """One token's input to a matmul: a cache line of header, the values, and for int8 a few words per step.
 
-    For a float format the values are float32. For an integer format they are int8, followed by one word per group:
-    the group's sum as int16, for instruction sets that multiply 4-bit codes as they are stored.
+    A transformed row has one scale and one sum, in the header. Its word per step is that step's sum as int16, for
+    instruction sets that multiply 4-bit codes as they are stored. A grouped row has `GROUPED_WORDS` per step: the
+    scale, the sum times the scale, and the sum times minus the amount by which the codes exceed their values.
     """
 
     start: Pointer
 
     @staticmethod
-    def stride(format: Format, columns: int) -> int:
-        return CACHE_LINE + (columns + padded(columns // GROUP_SIZE * 4) if format.is_integer else columns * 4)
+    def stride(kind: InputKind, columns: int) -> int:
+        size, words = {"float32": (4, 0), "bfloat16": (2, 0), "transformed": (1, 1), "grouped": (1, GROUPED_WORDS)}[
+            kind
+        ]
+        return CACHE_LINE + size * columns + padded(4 * words * columns // STEP)
 
     @property
     def scale(self) -> Pointer:
@@ -71,7 +90,7 @@ class PreparedRow:
     def values(self) -> Pointer:
         return self.start + CACHE_LINE
 
-    def group_sums(self, columns: Value) -> Pointer:
+    def terms(self, columns: Value) -> Pointer:
         return (self.values + columns).view(i32)
 
 
@@ -113,7 +132,7 @@ def transform_row(load: Callable[[Value], Value], scales: Pointer, columns: Valu
 def prepare(
     team: Team,
     norm: NormKind,
-    to_int8: bool,
+    kind: InputKind,
     *,
     count: Ints,
     x: Floats,
@@ -125,6 +144,8 @@ def prepare(
     weight: Floats,
     bias: Floats,
     channel_scales: Floats,
+    order: Words,
+    code_offset: Int,
 ) -> None:
     """Normalise each row into a `PreparedRow`. Scratch: one row of floats."""
     rows, columns = count[0], ceil_div(width, PAD) * PAD
@@ -132,29 +153,44 @@ def prepare(
         with loop(task * ROWS_PER_TASK, minimum((task + 1) * ROWS_PER_TASK, rows)) as row:
             load = _normalised(norm, x + row * x_stride, width, eps, weight, bias)
             prepared = PreparedRow(out + row * out_stride)
-            if to_int8:
+            floats = team.scratch.view(f32)
+            if kind == "transformed":
                 with loop(0, out_stride, CACHE_LINE) as offset:  # other cores hold these lines, from the last matmul
                     (prepared.start + out_stride + offset).prefetch(writes=True)
-                transformed = team.scratch.view(f32)
-                peak = transform_row(load, channel_scales, columns, transformed)
-                _round(transformed, peak, columns, prepared, team.isa.multiplies_nibbles)
+                peak = transform_row(load, channel_scales, columns, floats)
+                _round_row(floats, peak, columns, prepared, team.isa.multiplies_nibbles)
             else:
+                target = floats if kind == "grouped" else prepared.values.view(f32 if kind == "float32" else i16)
                 with loop(0, columns, LANES) as column:
-                    (prepared.values.view(f32) + column).store(load(column))
+                    (target + column).store(to_bfloat16(load(column)) if kind == "bfloat16" else load(column))
+            if kind == "grouped":
+                _round_groups(floats, order, columns, prepared, code_offset.to(i32))
 
 
-def _round(transformed: Pointer, peak: Value, columns: Value, out: PreparedRow, with_sums: bool) -> None:
+def _round_row(transformed: Pointer, peak: Value, columns: Value, out: PreparedRow, with_sums: bool) -> None:
     step = maximum(peak / 127, TINY)
     inverse, sums = 1 / step, Variable(zeros(i32))
-    with loop(0, columns, GROUP_SIZE) as column:
-        codes = round_to_int((transformed + column).load(GROUP_SIZE) * inverse)
+    with loop(0, columns, STEP) as column:
+        codes = round_to_int((transformed + column).load(STEP) * inverse)
         (out.values + column).store(codes.to(i8))
         low, high = codes.split()
         sums.value += low + high
         if with_sums:
-            out.group_sums(columns)[column // GROUP_SIZE] = total(low + high) & 0xFFFF
+            out.terms(columns)[column // STEP] = total(low + high) & 0xFFFF
     out.scale.store(step / 8)
     out.sum.store(total(sums.value))
+
+
+def _round_groups(floats: Pointer, order: Pointer, columns: Value, out: PreparedRow, code_offset: Value) -> None:
+    with loop(0, columns, STEP) as column:
+        x = Variable((floats + column).load(STEP))
+        with when(order.is_set()):
+            x.value = floats[(order + column).load(STEP)]
+        step = maximum(across(maximum, magnitude_bits(x.value))[0].view(f32) / 127, TINY)
+        codes = round_to_int(x.value * (1 / step))
+        (out.values + column).store(codes.to(i8))
+        terms, code_sum = out.terms(columns) + column // STEP * GROUPED_WORDS, total(codes)
+        terms[0], terms[1], terms[2] = step, step * code_sum.to(f32), -code_offset * code_sum
 
 
 @Kernel

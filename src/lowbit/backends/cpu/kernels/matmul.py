@@ -1,13 +1,16 @@
 """The matmul, for any number of rows, with bias, activation, gate and residual fused into its output.
 
 A task is a strip of 4 panels against a run of input rows. A few rows stream the packed weights straight from memory.
-Many rows first widen a strip of 4-bit codes to bytes in scratch, and then reuse it from the cache.
+With many rows, the first tile leaves the weights that it decodes in scratch, and the others reuse them from the cache.
 """
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
-from lowbit.backends.cpu.jit.arithmetic import ACTIVATIONS, ceil_div, clamp, maximum, minimum
+from lowbit.backends.cpu.isa import Isa
+from lowbit.backends.cpu.isa.generic import Grid
+from lowbit.backends.cpu.jit.arithmetic import ACTIVATIONS, ceil_div, clamp, minimum
 from lowbit.backends.cpu.jit.kernel import Kernel, Team
 from lowbit.backends.cpu.jit.language import (
     CACHE_LINE,
@@ -19,8 +22,7 @@ from lowbit.backends.cpu.jit.language import (
     Pointer,
     Value,
     Variable,
-    Words,
-    i8,
+    constant,
     i32,
     loop,
     select,
@@ -28,26 +30,32 @@ from lowbit.backends.cpu.jit.language import (
     when,
 )
 from lowbit.backends.cpu.kernels.inputs import PreparedRow
-from lowbit.backends.cpu.kernels.panels import STEP_WORDS, Panel
-from lowbit.backends.cpu.kernels.products import Operands, Product, product_for
+from lowbit.backends.cpu.kernels.operands import Decoded, Stored
+from lowbit.backends.cpu.kernels.panels import Packed, Panel, columns_per_step
+from lowbit.backends.cpu.kernels.products import Product, product_for
 from lowbit.backends.operations import Activation
 from lowbit.formats import PAD, Format
 
 STRIP = PAD // LANES  # panels
-PREFETCH_BYTES = 2048  # in front of each stream; the best of 0 to 4096 on Zen 5 and on Sapphire Rapids
 FEW_ROWS = 8  # the most that stream
-ROWS_PER_TASK = 264  # these meet every strip before the next rows start, and so stay in the cache
-MAX_TILE_ROWS = 6  # tiles read, and ignore, up to this many rows past the input's end
+FIRST_ROWS = 4  # of a tile that decodes, which needs registers for that
+ROWS_PER_TASK = 256  # these meet every strip before the next rows start, and so stay in the cache
+MAX_TILE_ROWS = 32  # tiles read, and ignore, up to this many rows past the input's end
+RUN_WORDS = 3  # of an entry in a list of runs: its first row, its end, and its expert
 
 
 class Variant(NamedTuple):
     format: Format
     activation: Activation | None
     gated: bool
+    has_experts: bool = False
 
 
-def scratch_bytes(format: Format, columns: int) -> int:
-    return PAD * columns if format.has_group_scales else 0
+def scratch_bytes(isa: Isa, format: Format, columns: int) -> int:
+    product = product_for(isa, format)
+    return (
+        product.widens * (product.words + product.term_count) * STRIP * CACHE_LINE * columns // columns_per_step(format)
+    )
 
 
 @Kernel
@@ -58,45 +66,35 @@ def matmul(
     count: Ints,
     x: Bytes,
     x_stride: Int,
-    codes: Words,
-    group_scales: Bytes,
-    row_scales: Floats,
+    matrix: Packed,
     bias: Floats,
-    rows: Int,
-    columns: Int,
     out: Floats,
     out_stride: Int,
     accumulate: Int,
+    runs: Ints,
 ) -> None:
-    tokens, strips = count[0], rows // PAD
-    is_few = tokens <= FEW_ROWS
-    runs = ceil_div(tokens, ROWS_PER_TASK)
-    run_rows = ceil_div(tokens, maximum(runs, 1) * team.isa.tile.rows) * team.isa.tile.rows
-    product = product_for(team.isa, variant.format, columns)
+    """With experts, `matrix.rows` are one expert's, and `runs` is a count and then that many runs of rows."""
+    tokens, strips = count[0], matrix.rows // PAD
+    run_count = runs[0] if variant.has_experts else ceil_div(tokens, ROWS_PER_TASK)
     # Taking a task stalls the streams, so a few tokens take several strips at a time.
-    pieces, together = strips * runs, select(is_few, clamp(strips // (16 * team.size), 1, 4), 1)
+    pieces = strips * run_count
+    together = select(tokens <= FEW_ROWS * run_count, clamp(pieces // (16 * team.size), 1, 4), 1)
     with (
         team.tasks(ceil_div(pieces, together)) as taken,
         loop(taken * together, minimum((taken + 1) * together, pieces)) as task,
     ):
-        index, first = task % strips, task // strips * run_rows
+        run = task // strips
+        if variant.has_experts:
+            first, stop, expert = (runs[run * RUN_WORDS + field + 1] for field in range(RUN_WORDS))
+        else:
+            length = ceil_div(tokens, run_count * MAX_TILE_ROWS) * MAX_TILE_ROWS
+            first, stop, expert = run * length, minimum((run + 1) * length, tokens), constant(0)
+        indices = _panel_indices(task % strips, strips, stop - first <= FEW_ROWS, variant.gated)
+        product, first_panel = product_for(team.isa, variant.format), expert * strips * STRIP
         strip = Strip(
-            team, variant, product, _panel_indices(index, strips, is_few, variant.gated),
-            x, x_stride, codes, group_scales, row_scales, bias, out, out_stride, accumulate,
-        )  # fmt: skip
-        for height in (1, 2):
-            with when(tokens.equals(height)):
-                strip.multiply(first, tokens, height, streams=True)
-        with when((tokens > 2) & is_few):
-            strip.multiply(first, tokens, min(4, team.isa.tile.rows), streams=True)
-        with when(tokens > FEW_ROWS):
-            if variant.format.has_group_scales:
-                strip.widen()
-            stop, height = minimum(first + run_rows, tokens), team.isa.tile.rows
-            # The first two tiles fetch the next strip. The others are a few percent faster for not having to.
-            lead = minimum(first + 2 * height, stop)
-            strip.multiply(first, lead, height, streams=False, fetches_next=True)
-            strip.multiply(lead, stop, height, streams=False)
+            team, variant, product, matrix, first_panel, indices, x, x_stride, bias, out, out_stride, accumulate
+        )
+        strip.run(first, stop)
 
 
 def _panel_indices(strip: Value, strips: Value, is_few: Value, gated: bool) -> Pointer:
@@ -112,108 +110,152 @@ def _panel_indices(strip: Value, strips: Value, is_few: Value, gated: bool) -> P
     return indices
 
 
+Pass = Literal["streaming", "decoding", "fetching", "cached"]  # "fetching" is cached, and asks for the next strip
+
+
 @dataclass(frozen=True)
 class Strip:
     team: Team
     variant: Variant
     product: Product
+    matrix: Packed
+    first_panel: Value
     indices: Pointer
     x: Pointer
     x_stride: Value
-    codes: Pointer
-    group_scales: Pointer
-    row_scales: Pointer
     bias: Pointer
     out: Pointer
     out_stride: Value
     accumulate: Value
 
-    def panel(self, slot: Value | int) -> Panel:
-        return Panel.at(self.variant.format, self.codes, self.group_scales, self.product.columns, self.indices[slot])
+    def run(self, first: Value, stop: Value) -> None:
+        tokens, product = stop - first, self.product
+        # A matrix unit adds floats in its own order, so a token's result would depend on which kernel it met.
+        if product.matrix_tile and product.element != i32:
+            self.on_matrix_unit(first, stop)
+            return
+        fewest = 0
+        for height in (1, 2, 4, FEW_ROWS):
+            if height <= self.registers:
+                most = FEW_ROWS if 2 * height > self.registers else height
+                with when((tokens > fewest) & (tokens <= most)):
+                    self.in_registers(first, stop, height, "streaming")
+                fewest = most
+        with when(tokens > FEW_ROWS):
+            (self.on_matrix_unit if product.matrix_tile else self.many_in_registers)(first, stop)
+
+    def many_in_registers(self, first: Value, stop: Value) -> None:
+        height = self.product.tile.rows
+        if self.product.widens:
+            self.in_registers(first, first + min(FIRST_ROWS, height), min(FIRST_ROWS, height), "decoding")
+            first += min(FIRST_ROWS, height)
+        # Two tiles fetch the next strip. The others are a few percent faster for not having to.
+        lead = minimum(first + 2 * height, stop)
+        self.in_registers(first, lead, height, "fetching")
+        self.in_registers(lead, stop, height, "cached")
+
+    @property
+    def registers(self) -> int:
+        """The vectors of sums that fit."""
+        return self.product.tile.rows * self.product.tile.vectors
+
+    @property
+    def steps(self) -> Value:
+        return self.matrix.width // columns_per_step(self.variant.format)
 
     def row(self, token: Value) -> PreparedRow:
         return PreparedRow(self.x + token * self.x_stride)
 
-    def streamed(self, panel: Panel, step: Value) -> Operands:
-        for word in range(STEP_WORDS):
-            (panel.word(step, word).view(i8) + PREFETCH_BYTES).prefetch()
-        if panel.format.has_group_scales:
-            (panel.scales(step) + 4 * CACHE_LINE).prefetch()
-        return self.product.decode(panel, step)
+    def stored(self, slot: Value | int, ahead: int = 0) -> Stored:
+        index = self.first_panel + self.indices[slot] + ahead
+        return Stored(self.product, Panel(self.team.isa, self.variant.format, self.matrix, index))
 
-    def widened(self, slot: Value | int, step: Value, word: int) -> Pointer:
-        """Scratch holds the decoded strip as [tile across, step, word, panel in the tile] vectors."""
-        width, words = self.team.isa.tile.vectors, self.product.input_words
-        tile = self.team.scratch.view(i32) + (self.product.steps * (slot // width) + step) * (words * width * LANES)
-        return tile + (word * width + slot % width) * LANES
+    def decoded(self, slot: Value | int) -> Decoded:
+        panels = (self.product.matrix_tile or self.product.tile)[1]
+        size = self.steps * ((self.product.words + self.product.term_count) * panels * LANES)
+        return Decoded(
+            self.product, self.team.scratch.view(i32) + size * (slot // panels) + slot % panels * LANES, panels
+        )
 
-    def widen(self) -> None:
-        panels = [self.panel(slot) for slot in range(STRIP)]
-        with loop(0, self.product.steps) as step:
-            for slot, panel in enumerate(panels):
-                for word, weights in self.streamed(panel, step):
-                    self.widened(slot, step, word).store(weights)
+    def operands(self, slot: Value | int, kind: Pass) -> Stored | Decoded:
+        if kind in ("streaming", "decoding"):
+            return replace(self.stored(slot), streams=True, copy=self.decoded(slot) if kind == "decoding" else None)
+        return self.decoded(slot) if self.product.widens else self.stored(slot)
 
     def prefetch_next(self, turn: Value, step: Value) -> None:
         """Fetch half of the strip that follows this one."""
-        distance = STRIP // 2 if self.variant.gated else STRIP
         for slot in (turn % 2 * 2, turn % 2 * 2 + 1):
-            panel = Panel.at(
-                self.variant.format, self.codes, self.group_scales, self.product.columns, self.indices[slot] + distance
+            for places in self.stored(slot, STRIP // 2 if self.variant.gated else STRIP).panel.words(step):
+                for place in places:
+                    place.prefetch(level=2)
+
+    def in_registers(self, first: Value, stop: Value, height: int, kind: Pass) -> None:
+        """In tiles of `height` rows and as many panels as the registers hold."""
+        width = max(panels for panels in (1, 2, STRIP) if panels * height <= self.registers)
+
+        def tile(token: Value, slots: list[Value | int], sums: Grid) -> None:
+            def fetch(step: Value) -> None:
+                if kind != "streaming":  # one step's share of the next tile's rows, which lie side by side
+                    share = height * self.product.words * 4
+                    for offset in range(0, share, CACHE_LINE):
+                        (self.row(token + height).start + step * share + offset).prefetch()
+                if kind == "fetching":
+                    self.prefetch_next(token // height + slots[0] // width, step)
+
+            rows, panels = [self.row(token + at) for at in range(height)], [self.operands(slot, kind) for slot in slots]
+            for at, line in enumerate(self.product.multiply(rows, panels, self.matrix.width, fetch)):
+                for place, cell in enumerate(line):
+                    (sums.row(at) + place * LANES).store(cell)
+
+        self.tiles(first, stop, height, width, tile)
+
+    def on_matrix_unit(self, first: Value, stop: Value) -> None:
+        isa, product = self.team.isa, self.product
+        assert product.matrix_tile
+        if product.widens:
+            panels = [self.operands(slot, "decoding") for slot in range(STRIP)]
+            with loop(0, self.steps) as step:
+                for panel in panels:
+                    list(panel.vectors(step))
+
+        def tile(token: Value, slots: list[Value | int], sums: Grid) -> None:
+            x = Grid(self.row(token).values.view(i32), self.x_stride // 4)
+            isa.multiply_matrices(
+                x, [self.operands(slot, "cached").grid for slot in slots], self.steps * product.words, sums
             )
-            for word in range(STEP_WORDS):
-                panel.word(step, word).prefetch(level=2)
 
-    def prefetch_inputs(self, token: Value, height: int, step: Value) -> None:
-        """Fetch one step's share of the next tile's rows, which lie side by side."""
-        share = height * self.product.input_words * 4
-        for offset in range(0, share, CACHE_LINE):
-            (self.row(token).start + step * share + offset).prefetch()
+        with isa.matrix_unit():
+            self.tiles(first, stop, *product.matrix_tile, tile)
 
-    def multiply(self, first: Value, stop: Value, height: int, streams: bool, fetches_next: bool = False) -> None:
-        """Tokens `first` to `stop`, in tiles of `height` rows and as many panels as the registers hold."""
-        tile, product = self.team.isa.tile, self.product
-        fitting = tile.rows * tile.vectors // height
-        width = max(panels for panels in (1, 2, STRIP) if panels <= fitting)
-        sums = stack(product.element, height * PAD)
-        for place in range(STRIP):
-            (self.row_scales + self.indices[place] * LANES).prefetch()
+    def tiles(
+        self, first: Value, stop: Value, height: int, width: int, tile: Callable[[Value, list[Value | int], Grid], None]
+    ) -> None:
+        """Tokens `first` to `stop`. `tile` writes the sums of `height` tokens with the panels in `width` slots."""
+        sums = stack(self.product.element, height * PAD)
+        for slot in range(STRIP):
+            (self.matrix.row_scales + (self.first_panel + self.indices[slot]) * LANES).prefetch()
         with loop(first, stop, height) as token:
-            rows = [self.row(token + offset) for offset in range(height)]
-            with loop(token, token + height) as soon:
-                for place in range(STRIP // 2 if self.variant.gated else STRIP):
-                    (self.out + soon * self.out_stride + self.indices[place] * LANES).prefetch(writes=True)
-            with loop(0, STRIP // width) as across:
-                slots = [across * width + offset if width < STRIP else offset for offset in range(width)]
-                panels = [self.panel(slot) for slot in slots]
-
-                def operands(index: int, step: Value) -> Operands:
-                    if not streams and index == 0:
-                        self.prefetch_inputs(token + height, height, step)
-                    if fetches_next and index == 0:
-                        self.prefetch_next(token // height + across, step)
-                    if streams or not self.variant.format.has_group_scales:
-                        return (self.streamed if streams else product.decode)(panels[index], step)
-                    return (
-                        (word, self.widened(slots[index], step, word).load()) for word in range(product.input_words)
-                    )
-
-                for offset, line in enumerate(product.multiply(rows, panels, operands)):
-                    for slot, cell in zip(slots, line):
-                        (sums + offset * PAD + slot * LANES).store(cell)
-            with loop(0, minimum(stop - token, height)) as done:
+            count = minimum(stop - token, height)
+            with loop(token, token + count) as soon:
+                for slot in range(STRIP // 2 if self.variant.gated else STRIP):
+                    (self.out + soon * self.out_stride + self.indices[slot] * LANES).prefetch(writes=True)
+            with loop(0, STRIP, width) as across:
+                slots: list[Value | int] = [across + offset if width < STRIP else offset for offset in range(width)]
+                tile(token, slots, Grid(sums + slots[0] * LANES, PAD))
+            with loop(0, count) as done:
                 self.finish(token + done, sums + done * PAD)
 
     def finish(self, token: Value, sums: Pointer) -> None:
         """From one token's sums to its outputs."""
         starts = [self.indices[slot] * LANES for slot in range(STRIP)]
+        row_scales, bias = (terms + self.first_panel * LANES for terms in (self.matrix.row_scales, self.bias))
         results = [
-            Variable(self.product.result((sums + slot * LANES).load(), self.row(token), (self.row_scales + start).load))
+            Variable(self.product.result((sums + slot * LANES).load(), self.row(token), (row_scales + start).load))
             for slot, start in enumerate(starts)
         ]
         with when(self.bias.is_set()):
             for result, start in zip(results, starts):
-                result.value += (self.bias + start).load()
+                result.value += (bias + start).load()
         if self.variant.gated:
             results, partners = results[: STRIP // 2], results[STRIP // 2 :]
         if self.variant.activation:

@@ -1,101 +1,177 @@
 """The inner loop of a matmul: a format's decoder, an instruction set's dot product and a tile's shape, put together."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from typing import Protocol
 
 from lowbit.backends.cpu.isa import Isa
 from lowbit.backends.cpu.jit.arithmetic import fma
-from lowbit.backends.cpu.jit.language import Value, Variable, f32, i32, loop, zeros
-from lowbit.backends.cpu.kernels.inputs import PreparedRow
-from lowbit.backends.cpu.kernels.panels import Panel, columns_per_step
-from lowbit.formats import Format
+from lowbit.backends.cpu.jit.language import Pointer, Value, Variable, constant, f32, i16, i32, loop, zeros
+from lowbit.backends.cpu.kernels.inputs import GROUPED_WORDS, PreparedRow, input_kind
+from lowbit.backends.cpu.kernels.panels import FLOAT_WORDS, LEVEL_WORDS, Panel, Vectors, columns_per_step, flip_signs
+from lowbit.formats import STEP, Format
 
-Operands = Iterator[tuple[int, Value]]  # vectors of weights, each with the index of its input word within the step
+
+class Operands(Protocol):
+    """One panel's decoded weights, wherever they come from."""
+
+    def vectors(self, step: Value) -> Vectors: ...
+
+    def terms(self, step: Value) -> list[Value]:
+        """What `close_step` takes."""
 
 
 class Product:
     """Levels as bytes, times int8 inputs."""
 
-    element = i32
+    element = i32  # of the sums
+    words, term_count = LEVEL_WORDS, 0  # vectors of each kind in a decoded step
 
-    def __init__(self, isa: Isa, format: Format, columns: Value) -> None:
-        self.isa, self.columns = isa, columns
-        self.steps = columns // columns_per_step(format)
-        self.input_words = columns_per_step(format) // (4 if format.is_integer else 1)
+    def __init__(self, isa: Isa, format: Format) -> None:
+        self.isa, self.format, self.tile = isa, format, isa.tile
 
-    def decode(self, panel: Panel, step: Value) -> Operands:
+    @property
+    def matrix_tile(self) -> tuple[int, int] | None:
+        """Of the instruction set's matrix unit, if that computes this product."""
+        return self.isa.matrix_tile
+
+    @property
+    def widens(self) -> bool:
+        """Whether many tokens should share one decoding of the weights."""
+        return self.format.bits < 8 or (self.matrix_tile is not None and not self.isa.weight_bias)
+
+    def decode(self, panel: Panel, step: Value) -> Vectors:
         return panel.levels(step, self.isa.weight_bias)
 
-    def open_step(self, sums: Value) -> Value:
+    def decode_terms(self, panel: Panel, step: Value) -> list[Value]:
+        return []
+
+    def open_step(self, sums: Value, row_terms: Pointer, step: Value) -> Value:
         return sums
 
     def dot(self, partial: Value, weights: Value, inputs: Value) -> Value:
         return self.isa.dot_bytes(partial, weights, inputs)
 
-    def close_step(self, sums: Value, partial: Value, row: PreparedRow, panel: Panel, step: Value) -> Value:
+    def close_step(self, sums: Value, partial: Value, terms: list[Value], row_terms: Pointer, step: Value) -> Value:
         return partial
 
     def result(self, sums: Value, row: PreparedRow, row_scales: Callable[[], Value]) -> Value:
-        return self.exact(sums, row).to(f32) * (row_scales() * row.scale[0])
+        return sums if sums.is_float else self.exact(sums, row).to(f32) * (row_scales() * row.scale[0])
 
     def exact(self, sums: Value, row: PreparedRow) -> Value:
         return sums - row.sum[0] * self.isa.weight_bias
 
     def multiply(
-        self, rows: Sequence[PreparedRow], panels: Sequence[Panel], operands: Callable[[int, Value], Operands]
+        self, rows: Sequence[PreparedRow], panels: Sequence[Operands], columns: Value, fetch: Callable[[Value], None]
     ) -> list[list[Value]]:
-        """The sums of each row with each panel. `operands(i, step)` gives the weights of `panels[i]`."""
+        """The sums of each row with each panel. `fetch` runs at each step."""
         sums = [[Variable(zeros(self.element)) for _ in panels] for _ in rows]
-        with loop(0, self.steps) as step:
-            inputs = [row.values.view(self.element) + step * self.input_words for row in rows]
-            partial = [[self.open_step(cell.value) for cell in line] for line in sums]
-            for weights in zip(*(operands(index, step) for index in range(len(panels)))):
+        row_terms = [row.terms(columns) for row in rows]
+        with loop(0, columns // columns_per_step(self.format)) as step:
+            fetch(step)
+            inputs = [row.values.view(i32) + step * self.words for row in rows]
+            partial = [[self.open_step(cell.value, own, step) for cell in line] for line, own in zip(sums, row_terms)]
+            for weights in zip(*(panel.vectors(step) for panel in panels)):
                 for line, words in zip(partial, inputs):
                     x = words[weights[0][0]].splat()
                     line[:] = [self.dot(cell, vector, x) for cell, (_, vector) in zip(line, weights)]
                 self.isa.pin([cell for line in partial for cell in line])
-            for cells, line, row in zip(sums, partial, rows):
-                for cell, part, panel in zip(cells, line, panels):
-                    cell.value = self.close_step(cell.value, part, row, panel, step)
+            for index, terms in enumerate(panel.terms(step) for panel in panels):
+                for cells, line, own in zip(sums, partial, row_terms):
+                    cells[index].value = self.close_step(cells[index].value, line[index], terms, own, step)
         return [[cell.value for cell in line] for line in sums]
 
 
 class NibbleProduct(Product):
-    """4-bit codes as stored, summed per group in pairs of int16, which 16 * 15 * 127 fits, and then scaled."""
+    """Heights of at most 16, summed per group in pairs of int16, which 16 * 16 * 127 fits, and then scaled."""
 
-    def decode(self, panel: Panel, step: Value) -> Operands:
-        return panel.nibbles(step)
+    term_count = 2
 
-    def open_step(self, sums: Value) -> Value:
+    def decode(self, panel: Panel, step: Value) -> Vectors:
+        return panel.heights(step)
+
+    def decode_terms(self, panel: Panel, step: Value) -> list[Value]:
+        return list(panel.scale_and_base(step))
+
+    def open_step(self, sums: Value, row_terms: Pointer, step: Value) -> Value:
         return zeros(i32)
 
     def dot(self, partial: Value, weights: Value, inputs: Value) -> Value:
         return self.isa.dot_nibbles(partial, weights, inputs)
 
-    def close_step(self, sums: Value, partial: Value, row: PreparedRow, panel: Panel, step: Value) -> Value:
-        scale, base = panel.scale_and_base(step)
-        sums = self.isa.dot_pairs(sums, partial, scale)
-        return self.isa.dot_pairs(sums, row.group_sums(self.columns)[step].splat(), base)
+    def close_step(self, sums: Value, partial: Value, terms: list[Value], row_terms: Pointer, step: Value) -> Value:
+        scale, base = terms
+        return self.isa.dot_pairs(self.isa.dot_pairs(sums, partial, scale), row_terms[step].splat(), base)
 
     def exact(self, sums: Value, row: PreparedRow) -> Value:
         return sums
 
 
+class GroupedProduct(Product):
+    """An imported format: an exact sum per step, which float scales then bring into the total."""
+
+    element, matrix_tile = f32, None
+
+    def __init__(self, isa: Isa, format: Format) -> None:
+        super().__init__(isa, format)
+        self.term_count = 1 + format.has_offsets
+        self.tile = isa.tile._replace(vectors=max(1, isa.tile.vectors // 2))  # each sum takes two registers
+        self._in_pairs = isa.multiplies_nibbles and format.span <= 16
+
+    def decode(self, panel: Panel, step: Value) -> Vectors:
+        is_stored_form = code_offset(self.isa, self.format)
+        return ((word, codes if is_stored_form else flip_signs(codes)) for word, codes in panel.heights(step))
+
+    def decode_terms(self, panel: Panel, step: Value) -> list[Value]:
+        return panel.float_terms(step)
+
+    def open_step(self, sums: Value, row_terms: Pointer, step: Value) -> Value:
+        return zeros(i32) if self._in_pairs else row_terms[step * GROUPED_WORDS + 2].splat()
+
+    def dot(self, partial: Value, weights: Value, inputs: Value) -> Value:
+        return (self.isa.dot_nibbles if self._in_pairs else self.isa.dot_bytes)(partial, weights, inputs)
+
+    def close_step(self, sums: Value, partial: Value, terms: list[Value], row_terms: Pointer, step: Value) -> Value:
+        own = row_terms + step * GROUPED_WORDS
+        if self._in_pairs:
+            partial = self.isa.dot_pairs(own[2].splat(), partial, constant(1, i16).splat(32))
+        sums = fma(partial.to(f32), terms[0].view(f32) * own.view(f32)[0], sums)
+        return fma(terms[1].view(f32), own.view(f32)[1], sums) if self.format.has_offsets else sums
+
+
+def code_offset(isa: Isa, format: Format) -> int:
+    """By how much the bytes that an imported format's kernel multiplies exceed their values."""
+    return format.offset if format.bits < 8 else isa.weight_bias
+
+
 class FloatProduct(Product):
     """Each sum runs through the columns in order, so it does not depend on the tile."""
 
-    element = f32
+    element, matrix_tile, widens = f32, None, False
 
-    def decode(self, panel: Panel, step: Value) -> Operands:
-        return panel.floats(step, self.isa)
+    def __init__(self, isa: Isa, format: Format) -> None:
+        super().__init__(isa, format)
+        self.words = columns_per_step(format)
+
+    def decode(self, panel: Panel, step: Value) -> Vectors:
+        return panel.floats(step)
 
     def dot(self, partial: Value, weights: Value, inputs: Value) -> Value:
-        return fma(weights, inputs, partial)
-
-    def result(self, sums: Value, row: PreparedRow, row_scales: Callable[[], Value]) -> Value:
-        return sums
+        return fma(weights, inputs.view(f32), partial)
 
 
-def product_for(isa: Isa, format: Format, columns: Value) -> Product:
-    if not format.is_integer:
-        return FloatProduct(isa, format, columns)
-    return (NibbleProduct if format.bits == 4 and isa.multiplies_nibbles else Product)(isa, format, columns)
+class Bfloat16Product(Product):
+    """The weights as they are stored, times inputs that have been rounded to their type."""
+
+    element, words, widens = f32, FLOAT_WORDS, False
+
+    def decode(self, panel: Panel, step: Value) -> Vectors:
+        return ((index, place.load()) for index, place in enumerate(panel.words(step)[0]))
+
+    def dot(self, partial: Value, weights: Value, inputs: Value) -> Value:
+        return self.isa.dot_bfloat16(partial, weights, inputs)
+
+
+def product_for(isa: Isa, format: Format) -> Product:
+    kinds = {"float32": FloatProduct, "bfloat16": Bfloat16Product, "grouped": GroupedProduct, "transformed": Product}
+    in_pairs = isa.multiplies_nibbles and format.has_group_bytes and format.span <= 16 and format.group_size == STEP
+    return (NibbleProduct if in_pairs else kinds[input_kind(isa, format)])(isa, format)

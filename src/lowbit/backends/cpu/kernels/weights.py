@@ -1,5 +1,6 @@
-"""Kernels between float weights and panels: statistics, quantizing, and looking up rows."""
+"""From float weights to panels: statistics and quantizing."""
 
+from dataclasses import dataclass
 from functools import reduce
 
 import torch
@@ -9,7 +10,6 @@ from lowbit.backends.cpu.jit.arithmetic import (
     ceil_div,
     clamp,
     fma,
-    hadamard,
     maximum,
     minimum,
     nearest,
@@ -22,12 +22,9 @@ from lowbit.backends.cpu.jit.language import (
     Bytes,
     Floats,
     Int,
-    Ints,
     Pointer,
     Value,
     Variable,
-    Words,
-    concatenate,
     constant,
     f32,
     i8,
@@ -38,10 +35,10 @@ from lowbit.backends.cpu.jit.language import (
     stack,
     zeros,
 )
-from lowbit.backends.cpu.kernels.inputs import QUARTERS, transform_row
-from lowbit.backends.cpu.kernels.panels import STEP_WORDS, Panel, columns_per_step
-from lowbit.formats import GROUP_SIZE, PAD, Format
-from lowbit.formats.rounding import LOPSIDED, ROW_SPAN, SCALE_STEPS, SHIFT_STEPS, TINY
+from lowbit.backends.cpu.kernels.inputs import transform_row
+from lowbit.backends.cpu.kernels.panels import Packed, Panel
+from lowbit.formats import STEP, Format
+from lowbit.formats.rounding import LOPSIDED, SCALE_STEPS, SHIFT_STEPS, TINY, row_reach
 
 POWER_ROWS = 256  # rows in one task of `column_power`
 
@@ -64,7 +61,7 @@ def column_power(team: Team, dtype: torch.dtype, *, weight: Bytes, rows: Int, co
 
 
 def quantize_scratch_bytes(columns: int) -> int:
-    return 4 * LANES * (columns + LANES + columns // GROUP_SIZE)
+    return 4 * LANES * (columns + LANES)
 
 
 @Kernel
@@ -75,15 +72,14 @@ def quantize(
     *,
     weight: Bytes,
     rows: Int,
-    columns: Int,
     inverse_scales: Floats,
-    codes: Words,
-    group_scales: Bytes,
-    row_scales: Floats,
+    grid_values: Floats,
+    grid_codes: Floats,
+    matrix: Packed,
 ) -> None:
     """`formats.quantize` for an integer format, a panel per task. Padding rows get a row scale of zero."""
-    stride = columns + LANES
-    values = team.scratch.view(f32)
+    columns, size = matrix.width, format.group_size
+    values, stride, rounder = team.scratch.view(f32), columns + LANES, Rounder(format, grid_values, grid_codes)
 
     def transposed(first: Value, count: int) -> list[Value]:
         return [(values + at % LANES * stride + first + at // LANES * LANES).load() for at in range(count)]
@@ -104,94 +100,85 @@ def quantize(
             for place, vector in zip(places, transpose([place.load() for place in places])):
                 place.store(vector)
 
-        if format.has_group_scales:
-            widest = Variable(zeros(f32))
-            with loop(0, columns, GROUP_SIZE) as column:
-                widest.value = maximum(widest.value, _extent(transposed(column, GROUP_SIZE))[0])
-        unit = maximum(widest.value / ROW_SPAN if format.has_group_scales else peaks.load() / 127, TINY)
-        inverse, panel, width = (
-            1 / unit,
-            Panel.at(format, codes, group_scales, columns, index),
-            columns_per_step(format),
-        )
-        with loop(0, columns // width) as step:
-            _round_step(panel, step, [column * inverse for column in transposed(step * width, width)])
+        widest = Variable(zeros(f32) if size else peaks.load())
+        if size:
+            with loop(0, columns, size) as column:
+                widest.value = maximum(widest.value, _extent(transposed(column, size))[0])
+        unit = maximum(widest.value / row_reach(format), TINY)
+        inverse, panel = 1 / unit, Panel(team.isa, format, matrix, index)
+        with loop(0, columns // STEP) as step:
+            rounder.store(panel, step, [column * inverse for column in transposed(step * STEP, STEP)])
         is_real = constant(range(LANES), i32) < (rows - index * LANES).to(i32)
-        (row_scales + index * LANES).store(select(is_real, unit / 8, 0))
+        (matrix.row_scales + index * LANES).store(select(is_real, unit / 8, 0))
 
 
-def _round_step(panel: Panel, step: Value, x: list[Value]) -> None:
-    format = panel.format
-    if format.has_group_scales:
-        scale, shift = _search(x)
-        panel.scales(step).store(round_to_int(scale * 16 + shift).to(i8))
-        x = [clamp(exact, -8, 7) for exact in _exact_codes(x, scale, shift)]
-    codes = [round_to_int(column) + format.offset for column in x]
-    if format.bits == 4:
-        codes = [low | high << 4 for low, high in zip(codes, codes[GROUP_SIZE // 2 :])]
-    for word in range(STEP_WORDS):
-        panel.word(step, word).store(reduce(Value.__or__, (codes[4 * word + at] << 8 * at for at in range(4))))
+@dataclass(frozen=True)
+class Rounder:
+    """The two tables are those of `rounding.halves`."""
+
+    format: Format
+    grid_values: Pointer
+    grid_codes: Pointer
+
+    def _half(self, exact: Value) -> Value:
+        lowest, highest = self.format.grid[0], self.format.grid[-1]
+        return clamp(round_to_int(fma(clamp(exact, lowest, highest), 2, -2 * lowest - 0.5)), 0, 2 * (highest - lowest))
+
+    def value(self, exact: Value) -> Value:
+        if self.format.grid:
+            return self.grid_values[self._half(exact)]
+        return nearest(clamp(exact, -self.format.offset, self.format.span - self.format.offset))
+
+    def code(self, exact: Value) -> Value:
+        return round_to_int(
+            self.grid_codes[self._half(exact)] if self.format.grid else self.value(exact) + self.format.offset
+        )
+
+    def store(self, panel: Panel, step: Value, x: list[Value]) -> None:
+        size = self.format.group_size
+        for start in range(0, STEP, size) if size else ():
+            scale, shift = self._search(x[start : start + size])
+            panel.group(panel.matrix.group_scales, step, start // 4).store(round_to_int(scale * 16 + shift).to(i8))
+            x[start : start + size] = _exact(x[start : start + size], scale, shift)
+        codes = list(map(self.code, x))
+        for places, bits in zip(panel.words(step), self.format.planes):
+            for word, place in enumerate(places):
+                fields = (
+                    (code & (1 << bits) - 1) << column % 4 * 8 + column // (4 * bits) * bits
+                    for column, code in enumerate(codes)
+                    if column // 4 % bits == word
+                )
+                place.store(reduce(Value.__or__, fields))
+            codes = [code >> bits for code in codes]
+
+    def _search(self, x: list[Value]) -> tuple[Value, Value]:
+        format, (extent, middle) = self.format, _extent(x)
+        below, above = format.offset, format.span - format.offset
+        best_scale, best_shift, least = (Variable(constant(start, f32).splat()) for start in (1, 0, torch.inf))
+        with loop(SCALE_STEPS.start, SCALE_STEPS.stop) as scale_step:
+            scale = clamp(nearest(extent * (format.reach / format.span)) + scale_step.to(f32), 1, format.max_scale)
+            centred = nearest(middle * 0.5 + scale * ((below - above) / 4) + 4)
+            centred = clamp(centred, -SHIFT_STEPS[0], 15 - SHIFT_STEPS[-1])
+            fewest, most = nearest(scale * (below / 2) - 59.75), nearest(67.25 - scale * (above / 2))
+            with loop(SHIFT_STEPS.start, SHIFT_STEPS.stop) as shift_step:
+                shift, errors = clamp(centred + shift_step.to(f32), fewest, most), [zeros(f32)] * 4
+                for at, exact in enumerate(_exact(x, scale, shift)):
+                    miss = exact - self.value(exact)
+                    errors[at % 4] = fma(miss, miss, errors[at % 4])
+                error = reduce(Value.__add__, errors) * (scale * scale)
+                for best, tried in ((best_scale, scale), (best_shift, shift)):
+                    best.value = select(error < least.value, tried, best.value)
+                least.value = minimum(error, least.value)
+        return best_scale.value, best_shift.value
 
 
 def _extent(x: list[Value]) -> tuple[Value, Value]:
-    """A group's span and its middle."""
+    """A group's extent and its middle."""
     lowest, highest = reduce(minimum, x), reduce(maximum, x)
     return maximum(highest - lowest, maximum(highest, -lowest) * LOPSIDED), (highest + lowest) * 0.5
 
 
-def _exact_codes(x: list[Value], scale: Value, shift: Value) -> list[Value]:
+def _exact(x: list[Value], scale: Value, shift: Value) -> list[Value]:
     inverse = 1 / scale
     start = (8 - shift * 2) * inverse
     return [fma(column, inverse, start) for column in x]
-
-
-def _search(x: list[Value]) -> tuple[Value, Value]:
-    span, middle = _extent(x)
-    best_scale, best_shift, least = (Variable(constant(start, f32).splat()) for start in (1, 0, torch.inf))
-    with loop(SCALE_STEPS.start, SCALE_STEPS.stop) as scale_step:
-        scale = clamp(nearest(span * (1 / 15)) + scale_step.to(f32), 1, 15)
-        centred = clamp(nearest(middle * 0.5 + scale * 0.25 + 4), -SHIFT_STEPS[0], 15 - SHIFT_STEPS[-1])
-        with loop(SHIFT_STEPS.start, SHIFT_STEPS.stop) as shift_step:
-            shift, errors = centred + shift_step.to(f32), [zeros(f32)] * 4
-            for at, exact in enumerate(_exact_codes(x, scale, shift)):
-                miss = exact - nearest(clamp(exact, -8, 7))
-                errors[at % 4] = fma(miss, miss, errors[at % 4])
-            error = reduce(Value.__add__, errors) * (scale * scale)
-            for best, tried in ((best_scale, scale), (best_shift, shift)):
-                best.value = select(error < least.value, tried, best.value)
-            least.value = minimum(error, least.value)
-    return best_scale.value, best_shift.value
-
-
-@Kernel
-def lookup(
-    team: Team,
-    format: Format,
-    *,
-    count: Ints,
-    ids: Ints,
-    codes: Words,
-    row_scales: Floats,
-    channel_scales: Floats,
-    rows: Int,
-    columns: Int,
-    out: Floats,
-    out_stride: Int,
-) -> None:
-    """Dequantize some rows of a table whose format has no group scales."""
-    words = PAD * format.bits // 32
-    with team.tasks(count[0]) as token:
-        row = clamp(ids[token], 0, rows - 1)
-        source = Panel.at(format, codes, codes, columns, row // LANES).codes + row % LANES
-        gathered = stack(i32, words)
-        with loop(0, columns // PAD) as run:
-            for word in range(words):
-                gathered[word] = source[(run * words + word) * LANES]
-            target = out + token * out_stride + run * PAD
-            if format.dtype is not None:
-                parts = [_load_floats(team.isa, format.dtype, gathered, constant(at)) for at in QUARTERS]
-                target.store(concatenate(parts))
-            else:
-                levels = (gathered.view(i8).load(PAD).to(i32, signed=False) - format.offset).to(f32)
-                scales = (channel_scales + run * PAD).load(PAD) * (row_scales[row] / 8)
-                target.store(concatenate(hadamard(levels.split())) * scales)

@@ -3,77 +3,111 @@
 import triton
 import triton.language as tl
 
+from lowbit.backends.gpu.kernels.decode import heights, levels
 from lowbit.backends.gpu.kernels.primitives import hadamard, let_next_start, wait_for_earlier
 
 ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it leaves the nearest integer in the low bits
 
 
 @triton.jit
-def prepare(
-    x_ptr, weight_ptr, bias_ptr, channel_scales_ptr, out_ptr, scales_ptr, eps,
-    WIDTH: tl.constexpr, COLUMNS: tl.constexpr, SIZE: tl.constexpr, NIBBLES: tl.constexpr, OVERLAP: tl.constexpr,
-):  # fmt: skip
-    """One token a program, as `out_ptr`'s type and one scale.
+def _normalise(x, weight, bias, eps, inside, WIDTH: tl.constexpr):
+    """A weight alone means RMSNorm, and with a bias LayerNorm."""
+    if bias is not None:
+        x = tl.where(inside, x - tl.sum(x) / WIDTH, 0.0)
+    if weight is not None:
+        x = x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * weight
+    if bias is not None:
+        x += bias
+    return x
 
-    A weight alone means RMSNorm, and with a bias LayerNorm. For `NIBBLES`, the inputs that meet low nibbles fill the
-    first half of the row, and those that meet high nibbles the second.
+
+@triton.jit
+def prepare(
+    x_ptr, weight_ptr, bias_ptr, channel_scales_ptr, order_ptr, out_ptr, scales_ptr, eps,
+    WIDTH: tl.constexpr, COLUMNS: tl.constexpr, SIZE: tl.constexpr, HALVED: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """One token a program, as `out_ptr`'s type and one scale. Int8 without the transform has a scale per step.
+
+    When `HALVED`, the first 16 inputs of each step fill the first half of the row, and the others the second.
     """
     let_next_start(OVERLAP)
     token, column = tl.program_id(0).to(tl.int64), tl.arange(0, SIZE)
     inside = column < COLUMNS
-    if weight_ptr is not None:
-        weight = tl.load(weight_ptr + column, inside, 0.0)
-    if bias_ptr is not None:
-        bias = tl.load(bias_ptr + column, inside, 0.0)
+    source = column if order_ptr is None else tl.load(order_ptr + column, inside, COLUMNS)
+    weight = None if weight_ptr is None else tl.load(weight_ptr + source, inside, 0.0)
+    bias = None if bias_ptr is None else tl.load(bias_ptr + source, inside, 0.0)
     if channel_scales_ptr is not None:
         channel_scales = tl.load(channel_scales_ptr + column, inside, 0.0)
     wait_for_earlier(OVERLAP)
 
-    x = tl.load(x_ptr + token * COLUMNS + column, column < WIDTH, 0.0).to(tl.float32)
-    if bias_ptr is not None:
-        x = tl.where(column < WIDTH, x - tl.sum(x) / WIDTH, 0.0)
-    if weight_ptr is not None:
-        x = x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * weight
-    if bias_ptr is not None:
-        x += bias
-
+    x = tl.load(x_ptr + token * COLUMNS + source, source < WIDTH, 0.0).to(tl.float32)
+    x = _normalise(x, weight, bias, eps, source < WIDTH, WIDTH)
     kind: tl.constexpr = out_ptr.dtype.element_ty
-    scale = 1.0
-    if kind == tl.int8:
+    if kind == tl.int8 and channel_scales_ptr is None:
+        x, index = tl.reshape(x, (SIZE // 32, 32)), tl.arange(0, SIZE // 32)
+        steps = _step(x, 127.0)
+        x = tl.reshape(x * (1 / steps[:, None]), (SIZE,))
+        tl.store(scales_ptr + token * (COLUMNS // 32) + index, steps, index < COLUMNS // 32)
+    elif kind == tl.int8:
         x = hadamard(x * channel_scales, SIZE)
         step = _step(x, 127.0)
-        x, scale = (x * (1 / step) + ROUNDER).to(tl.int32, bitcast=True), step / 8
-        if NIBBLES:
-            column = column // 32 * 16 + column % 16 + column // 16 % 2 * (COLUMNS // 2)
+        x *= 1 / step
+        tl.store(scales_ptr + token, step / 8)
     elif kind == tl.float16:  # whose range is short
-        scale = _step(x, 1024.0)
-        x *= 1 / scale
+        step = _step(x, 1024.0)
+        x *= 1 / step
+        tl.store(scales_ptr + token, step)
+    elif scales_ptr is not None:
+        tl.store(scales_ptr + token, 1.0)
+    if kind == tl.int8:
+        x = (x + ROUNDER).to(tl.int32, bitcast=True)
+    if HALVED:
+        column = column // 32 * 16 + column % 16 + column // 16 % 2 * (COLUMNS // 2)
     tl.store(out_ptr + token * COLUMNS + column, x.to(kind), inside)
-    if scales_ptr is not None:
-        tl.store(scales_ptr + token, scale)
 
 
 @triton.jit
 def _step(x, steps):
-    """The largest magnitude over `steps`. Comparing bits keeps a NaN."""
-    peak = tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF).to(tl.float32, bitcast=True) / steps
+    """The largest magnitude along the last axis, over `steps`. Comparing bits keeps a NaN."""
+    peak = tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, -1).to(tl.float32, bitcast=True) / steps
     return tl.where(peak < 1e-36, 1e-36, peak)
 
 
 @triton.jit
 def lookup(
-    ids_ptr, codes_ptr, row_scales_ptr, channel_scales_ptr, out_ptr, last_row,
-    COLUMNS: tl.constexpr, SIZE: tl.constexpr, OVERLAP: tl.constexpr,
+    ids_ptr, table, channel_scales_ptr, out_ptr, last_row,
+    COLUMNS: tl.constexpr, CODING: tl.constexpr, SIZE: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """Dequantize `SIZE` columns of one token's row of a table that has no group scales."""
+    """Dequantize `SIZE` columns of one token's row of a table."""
     let_next_start(OVERLAP)
     wait_for_earlier(OVERLAP)
     token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * SIZE + tl.arange(0, SIZE)
     row, inside = tl.minimum(tl.maximum(tl.load(ids_ptr + token), 0), last_row).to(tl.int64), column < COLUMNS
-    x = tl.load(codes_ptr + row * COLUMNS + column, inside, 0).to(tl.float32)
-    if row_scales_ptr is not None:
-        x = hadamard(x - 128, SIZE) * (tl.load(row_scales_ptr + row) / 8) * tl.load(channel_scales_ptr + column, inside)
+    cell = row * COLUMNS + column
+    if CODING.bits > 8:
+        x = tl.load(table.codes + cell, inside, 0.0).to(tl.float32)
+    else:
+        x = _byte(table.codes, cell, inside, CODING.low_bits)
+        if CODING.bits < 8:
+            high = _byte(table.high_codes, cell, inside, CODING.high_bits) if CODING.high_bits > 0 else x
+            half = column // 16 % 2 * 4
+            x = heights(x >> half, high >> half, column // 4 % 4, 0, CODING, False) & 255
+        if CODING.group_size > 0:
+            scales = tl.load(table.group_scales + cell // max(CODING.group_size, 32), inside, 0)
+        if CODING.is_imported:
+            x = (x - CODING.offset) * scales.to(tl.float32)
+            if table.group_offsets is not None:
+                x += tl.load(table.group_offsets + cell // CODING.group_size, inside, 0.0)
+        else:
+            groups = None if CODING.bits == 8 else scales.to(tl.int32) >> 2 * half * (CODING.group_size == 16)
+            x = hadamard(levels(x, groups, 0, CODING).to(tl.int8).to(tl.float32), SIZE)
+            x *= tl.load(table.row_scales + row) / 8 * tl.load(channel_scales_ptr + column, inside)
     tl.store(out_ptr + token * COLUMNS + column, x, inside)
+
+
+@triton.jit
+def _byte(plane_ptr, cell, inside, BITS: tl.constexpr):
+    return tl.load(plane_ptr + cell // 32 * (4 * BITS) + cell % (4 * BITS), inside, 0).to(tl.int32) & 255
 
 
 @triton.jit

@@ -1,18 +1,20 @@
 """Matmuls on the portable layout, with bias, activation, gate and residual fused into their output.
 
-An integer format's sums are exact and both kernels end the same way, so a token's result does not depend on the kernel.
+Our own integer formats' sums are exact and both kernels end the same way, so a token's result does not depend on the
+kernel. With experts, `rows` are one expert's. A choice is one of a token's experts, and has a row of output.
+`FAN` choices share a row of input.
 """
 
 import triton
 import triton.language as tl
 
+from lowbit.backends.gpu.kernels.decode import EACH_BYTE, heights, levels, scale_and_base
 from lowbit.backends.gpu.kernels.primitives import (
     activate,
-    byte_levels,
+    as_bytes,
+    as_words,
     dot4,
     let_next_start,
-    nibble_levels,
-    scale_and_base,
     wait_for_earlier,
 )
 
@@ -51,47 +53,92 @@ def _outputs(sums, token_scales, row_scales, bias, ACTIVATION: tl.constexpr, GAT
 
 
 @triton.jit
+def _own(start_ptr, first, unit, inside):
+    """One element a thread, beside its codes: a vector load would have to be handed round through shared memory."""
+    return tl.load(start_ptr + tl.max_contiguous(first + unit, [1, 1, 1]), inside, 0, eviction_policy="evict_first")
+
+
+@triton.jit
+def _unit(plane_ptr, first, unit, part, inside, BITS: tl.constexpr):
+    if BITS < 4:
+        stored = _own(plane_ptr, first, unit, inside)
+        stored = (stored >> 32 * (part % BITS)).to(tl.int32)
+    else:
+        words_at = plane_ptr + first * part.shape[2] + (unit * part.shape[2] + part)
+        stored = tl.load(words_at, inside, 0, eviction_policy="evict_first")
+    return stored
+
+
+@triton.jit
+def _dot_words(weights, x, PTX: tl.constexpr):
+    return tl.sum(dot4(weights, x, tl.zeros_like(x), PTX), 2, keep_dims=True)
+
+
+@triton.jit
 def one_token(
-    x_ptr, token_scales_ptr, codes_ptr, group_scales_ptr, row_scales_ptr, bias_ptr, out_ptr, rows,
-    COLUMNS: tl.constexpr, BITS: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr,
-    ROWS: tl.constexpr, UNITS: tl.constexpr, PTX: tl.constexpr, OVERLAP: tl.constexpr,
+    x_ptr, token_scales_ptr, matrix, bias_ptr, out_ptr, rows, chosen_ptr,
+    COLUMNS: tl.constexpr, CODING: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr,
+    OUT_STRIDE: tl.constexpr, FAN: tl.constexpr, ROWS: tl.constexpr, UNITS: tl.constexpr, PTX: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """A program holds `ROWS` whole rows in registers, and has asked for all of them before its input is ready.
 
-    A unit is the 16 bytes that a thread loads at once: one group, for 4-bit codes. Integer codes and inputs come as
-    int32 words, and float weights as themselves.
+    A unit is what a thread loads at once: one step, or 16 bytes for formats of 8 bits and more. Integer codes and
+    inputs come as int32 words, and float weights as themselves. An imported format's input has a scale per step.
     """
     let_next_start(OVERLAP)
-    tile = tl.program_id(0)
+    tile, choice = tl.program_id(0), tl.program_id(1)
     row = _tile_rows(tile, rows, ROWS, GATED)
-    ROW_UNITS: tl.constexpr = COLUMNS * BITS // 128
-    PER_UNIT: tl.constexpr = 128 // codes_ptr.dtype.element_ty.primitive_bitwidth
+    if chosen_ptr is not None:
+        wait_for_earlier(OVERLAP)
+        row += tl.load(chosen_ptr + choice) * rows
+    BITS: tl.constexpr = CODING.bits
+    UNIT: tl.constexpr = 32 if BITS < 8 else 128 // BITS
+    PARTS: tl.constexpr = 4 if BITS <= 8 else UNIT
     unit = tl.arange(0, UNITS)[:, None, None]  # first, so that Triton spreads the threads along it
-    place, inside = unit * PER_UNIT + tl.arange(0, PER_UNIT)[None, None, :], unit < ROW_UNITS
-    first_unit = row.to(tl.int64)[None, :, None] * ROW_UNITS
-    codes = tl.load(codes_ptr + first_unit * PER_UNIT + place, inside, 0, eviction_policy="evict_first")
-    if BITS == 4:
-        # One scale a thread, beside its codes: a vector load would have to be handed round through shared memory.
-        group = tl.max_contiguous(first_unit + unit, [1, 1, 1])
-        group_scales = tl.load(group_scales_ptr + group, inside, 0, eviction_policy="evict_first")
-    row_scales, bias = _row_terms(row_scales_ptr, bias_ptr, row)
+    part, inside = tl.arange(0, PARTS)[None, None, :], unit < COLUMNS // UNIT
+    first = row.to(tl.int64)[None, :, None] * (COLUMNS // UNIT)
+    low = _unit(matrix.codes, first, unit, part, inside, CODING.low_bits)
+    high = _unit(matrix.high_codes, first, unit, part, inside, CODING.high_bits) if CODING.high_bits > 0 else low
+    if CODING.group_size > 0:
+        SHARING: tl.constexpr = max(CODING.group_size, UNIT) // UNIT
+        group_scales = _own(matrix.group_scales, first // SHARING, unit // SHARING, inside)
+        if matrix.group_offsets is not None:
+            group_offsets = _own(matrix.group_offsets, first // SHARING, unit // SHARING, inside)
+    row_scales, bias = _row_terms(matrix.row_scales, bias_ptr, row)
     wait_for_earlier(OVERLAP)
 
-    x, token_scale = tl.load(x_ptr + place, inside, 0), tl.load(token_scales_ptr)
-    if BITS == 4:
-        high = tl.load(x_ptr + COLUMNS // 8 + place, inside, 0)
-        ones, zeros = tl.full(x.shape, 0x01010101, tl.int32), tl.zeros_like(x)
-        x_sums = tl.sum(dot4(ones, high, dot4(ones, x, zeros, PTX), PTX), 2, keep_dims=True)
-        products = dot4(codes >> 4 & 0x0F0F0F0F, high, dot4(codes & 0x0F0F0F0F, x, zeros, PTX), PTX)
-        scale, base = scale_and_base(group_scales.to(tl.int32))
-        sums = tl.sum(products, 2, keep_dims=True) * scale + x_sums * base
-    elif BITS == 8:
-        offset = -128 * dot4(tl.full(x.shape, 0x01010101, tl.int32), x, tl.zeros_like(x), PTX)
-        sums = tl.sum(dot4(codes, x, offset, PTX), 2, keep_dims=True)
+    x_at = x_ptr + choice // FAN * (COLUMNS // 4 if BITS <= 8 else COLUMNS) + unit * PARTS + part
+    x = tl.load(x_at, inside, 0)
+    if BITS > 8:
+        sums = tl.sum(low.to(tl.float32) * x.to(tl.float32), 2, keep_dims=True)
     else:
-        sums = tl.sum(codes.to(tl.float32) * x.to(tl.float32), 2, keep_dims=True)
+        ones = tl.full(x.shape, EACH_BYTE, tl.int32)
+        x_sums, sums = (
+            _dot_words(ones, x, PTX),
+            _dot_words(low if BITS == 8 else heights(low, high, part, 0, CODING, PTX), x, PTX),
+        )
+        if BITS < 8:
+            x = tl.load(x_at + COLUMNS // 8, inside, 0)
+            x_rest, rest = _dot_words(ones, x, PTX), _dot_words(heights(low, high, part, 1, CODING, PTX), x, PTX)
+            if CODING.group_size != 16:
+                x_sums, sums = x_sums + x_rest, sums + rest
+        if BITS == 8 or CODING.is_imported:
+            sums -= CODING.offset * x_sums
+        else:
+            scale, base = scale_and_base(group_scales.to(tl.int32), 0, CODING)
+            sums = sums * scale + x_sums * base
+            if CODING.group_size == 16:
+                scale, base = scale_and_base(group_scales.to(tl.int32), 1, CODING)
+                sums += rest * scale + x_rest * base
+    if CODING.is_imported:
+        sums = sums * group_scales.to(tl.float32)
+        if matrix.group_offsets is not None:
+            sums += x_sums * group_offsets.to(tl.float32)
+        sums *= _own(token_scales_ptr, choice // FAN * (COLUMNS // 32), unit // (32 // UNIT), inside)
+    token_scale = 1.0 if CODING.is_imported else tl.load(token_scales_ptr + choice // FAN)
     y = _outputs(tl.reshape(tl.sum(sums, 0), (1, ROWS)), token_scale, row_scales, bias, ACTIVATION, GATED)
-    target = out_ptr + tile * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
+    target = out_ptr + choice * OUT_STRIDE + tile * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
     if ADD:
         tl.atomic_add(target, y, sem="relaxed")  # the only writer, but it need not wait for a load
     else:
@@ -109,44 +156,90 @@ def _dot(weights, x, sums, WEIGHTS_LEFT: tl.constexpr, PRECISION: tl.constexpr):
     return sums
 
 
+@triton.jit
+def _plane(plane_ptr, row, start, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, BITS: tl.constexpr):
+    """[rows, DEPTH] elements from `start` on. Below 8 bits a step takes 16, so a narrow plane's bytes repeat."""
+    place = tl.arange(0, DEPTH)[None, :]
+    if BITS < 4:
+        start, place = start // 4 * BITS, place // 16 * (4 * BITS) + place % (4 * BITS)
+    return tl.load(plane_ptr + row.to(tl.int64)[:, None] * (COLUMNS * min(BITS, 8) // 8) + place + start)
+
+
+@triton.jit
+def _group_terms(terms_ptr, row, start, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, CODING: tl.constexpr):
+    """The terms of the elements that `_plane` gives."""
+    SIZE: tl.constexpr = max(CODING.group_size, 32)
+    LENGTH: tl.constexpr = SIZE // 2 if CODING.bits < 8 else SIZE
+    COUNT: tl.constexpr = max(1, DEPTH // LENGTH)
+    terms = tl.load(terms_ptr + row[:, None] * (COLUMNS // SIZE) + tl.arange(0, COUNT)[None, :] + start // LENGTH)
+    terms = terms.to(tl.float16 if CODING.is_imported else tl.int32)
+    return tl.reshape(tl.broadcast_to(terms[:, :, None], (row.shape[0], COUNT, DEPTH // COUNT)), (row.shape[0], DEPTH))
+
+
+@triton.jit
+def _weights(low, high, scales, offsets, HALF: tl.constexpr, CODING: tl.constexpr, PTX: tl.constexpr):
+    """One half of each step of an integer format: int8 levels, or an imported format's weights as float16."""
+    words = as_words(low, PTX)
+    if CODING.bits < 8:
+        word = tl.arange(0, low.shape[1])[None, :] // 4 % 4
+        words = heights(words, as_words(high, PTX), word, HALF, CODING, PTX)
+    if CODING.is_imported:  # these bits make the float 1024 + height
+        biased = (as_bytes(words, PTX).to(tl.uint8, bitcast=True).to(tl.uint16) | 0x6400).to(tl.float16, bitcast=True)
+        weights = (biased - (1024 + CODING.offset)) * scales
+        if offsets is not None:
+            weights += offsets
+    else:
+        weights = as_bytes(levels(words, scales, HALF, CODING), PTX)
+    return weights
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def many_tokens(
-    x_ptr, token_scales_ptr, codes_ptr, group_scales_ptr, row_scales_ptr, bias_ptr, out_ptr, rows,
-    partials_ptr, arrivals_ptr, tokens,
-    COLUMNS: tl.constexpr, BITS: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr,
-    ROWS: tl.constexpr, TOKENS: tl.constexpr, DEPTH: tl.constexpr, SPLITS: tl.constexpr, WEIGHTS_LEFT: tl.constexpr,
-    PRECISION: tl.constexpr, PTX: tl.constexpr, OVERLAP: tl.constexpr,
+    x_ptr, token_scales_ptr, matrix, bias_ptr, out_ptr, rows, lists_ptr, partials_ptr, arrivals_ptr, tokens,
+    COLUMNS: tl.constexpr, CODING: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr,
+    OUT_STRIDE: tl.constexpr, FAN: tl.constexpr, ROWS: tl.constexpr, TOKENS: tl.constexpr, DEPTH: tl.constexpr,
+    SPLITS: tl.constexpr, WEIGHTS_LEFT: tl.constexpr, PRECISION: tl.constexpr, PTX: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """Tiles of `TOKENS` by `ROWS` on the tensor cores, `DEPTH` elements of `codes_ptr` at a time.
+    """Tiles of `TOKENS` by `ROWS` on the tensor cores, `DEPTH` columns at a time, or twice that below 8 bits.
 
     `SPLITS` programs share a tile's columns. The last to arrive adds their sums in a fixed order and finishes.
+    Each expert's list is a count and then room for `tokens` choices.
     """
     let_next_start(OVERLAP)
     token_tiles, split = tl.cdiv(tokens, TOKENS), tl.program_id(1)
-    tile = tl.program_id(0) // token_tiles
-    token = tl.program_id(0) % token_tiles * TOKENS + tl.arange(0, TOKENS)
-    row = _tile_rows(tile, rows, ROWS, GATED)
-    LENGTH: tl.constexpr = COLUMNS // 2 if BITS == 4 else COLUMNS
-    STEPS: tl.constexpr = LENGTH // (DEPTH * SPLITS)
-    depth = split * (STEPS * DEPTH) + tl.arange(0, DEPTH)[None, :]
-    codes_at = codes_ptr + row.to(tl.int64)[:, None] * LENGTH + depth
-    x_at = x_ptr + tl.minimum(token, tokens - 1).to(tl.int64)[:, None] * COLUMNS + depth
-    if BITS == 4:
-        group = split * (STEPS * DEPTH // 16) + tl.arange(0, DEPTH // 16)[None, :]
-        scales_at = group_scales_ptr + row[:, None] * (COLUMNS // 32) + group
+    tile, first = tl.program_id(0) // token_tiles, tl.program_id(0) % token_tiles * TOKENS
+    row, token = _tile_rows(tile, rows, ROWS, GATED), first + tl.arange(0, TOKENS)
     wait_for_earlier(OVERLAP)
+    if lists_ptr is not None:
+        list_at = lists_ptr + tl.program_id(2) * (tokens + 1)
+        count = tl.load(list_at)
+        if first >= count:
+            return
+        row += tl.program_id(2) * rows
+        live, token = (token < count)[:, None], tl.load(list_at + 1 + tl.minimum(token, count - 1))
+    else:
+        live, token = (token < tokens)[:, None], tl.minimum(token, tokens - 1)
+    HALVES: tl.constexpr = 2 if CODING.bits < 8 else 1
+    STEPS: tl.constexpr = COLUMNS // (HALVES * DEPTH * SPLITS)
+    x_at = x_ptr + (token // FAN).to(tl.int64)[:, None] * COLUMNS + tl.arange(0, DEPTH)[None, :]
 
-    sums = tl.zeros((ROWS, TOKENS) if WEIGHTS_LEFT else (TOKENS, ROWS), tl.int32 if BITS <= 8 else tl.float32)
+    kind: tl.constexpr = tl.int32 if x_ptr.dtype.element_ty == tl.int8 else tl.float32
+    sums = tl.zeros((ROWS, TOKENS) if WEIGHTS_LEFT else (TOKENS, ROWS), kind)
     for step in range(STEPS):
-        weights, x = tl.load(codes_at + step * DEPTH), tl.load(x_at + step * DEPTH)
-        if BITS == 4:
-            scales = tl.load(scales_at + step * (DEPTH // 16)).to(tl.int32)
-            scales = tl.reshape(tl.broadcast_to(scales[:, :, None], (ROWS, DEPTH // 16, 16)), (ROWS, DEPTH))
-            weights, high = nibble_levels(weights, scales, PTX)
-            sums = _dot(high, tl.load(x_at + LENGTH + step * DEPTH), sums, WEIGHTS_LEFT, PRECISION)
-        elif BITS == 8:
-            weights = byte_levels(weights, PTX)
-        sums = _dot(weights, x, sums, WEIGHTS_LEFT, PRECISION)
+        start = tl.multiple_of((split * STEPS + step) * DEPTH, DEPTH)
+        low = _plane(matrix.codes, row, start, COLUMNS, DEPTH, CODING.low_bits)
+        high = _plane(matrix.high_codes, row, start, COLUMNS, DEPTH, CODING.high_bits) if CODING.high_bits > 0 else low
+        scales = (
+            _group_terms(matrix.group_scales, row, start, COLUMNS, DEPTH, CODING) if CODING.group_size > 0 else None
+        )
+        offsets = (
+            None
+            if matrix.group_offsets is None
+            else _group_terms(matrix.group_offsets, row, start, COLUMNS, DEPTH, CODING)
+        )
+        for half in tl.static_range(HALVES):
+            weights = low if CODING.bits > 8 else _weights(low, high, scales, offsets, half, CODING, PTX)
+            sums = _dot(weights, tl.load(x_at + half * (COLUMNS // 2) + start), sums, WEIGHTS_LEFT, PRECISION)
     if WEIGHTS_LEFT:
         sums = tl.trans(sums)
 
@@ -165,11 +258,11 @@ def many_tokens(
                 total += tl.load(partials_at + other * (TOKENS * ROWS), cache_modifier=".cg")
         else:
             total = sums
-        live = (token < tokens)[:, None]
-        row_scales, bias = _row_terms(row_scales_ptr, bias_ptr, row)
-        y = _outputs(total, tl.load(token_scales_ptr + token[:, None], live), row_scales, bias, ACTIVATION, GATED)
-        width = rows // 2 if GATED else rows
-        target = out_ptr + token.to(tl.int64)[:, None] * width + tile * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
+        row_scales, bias = _row_terms(matrix.row_scales, bias_ptr, row)
+        y = _outputs(total, tl.load(token_scales_ptr + token[:, None] // FAN), row_scales, bias, ACTIVATION, GATED)
+        target = (
+            out_ptr + token.to(tl.int64)[:, None] * OUT_STRIDE + tile * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
+        )
         if ADD:
             y += tl.load(target, live)
         tl.store(target, y.to(out_ptr.dtype.element_ty), live)

@@ -32,40 +32,45 @@ def dot4(unsigned, signed, total, PTX: tl.constexpr):
 
 
 @triton.jit
-def scale_and_base(group):
-    """From a group's byte as int32. A level is `code * scale + base`."""
-    scale = group >> 4
-    return scale, 2 * group - 40 * scale - 8
+def permute(low, high, selectors, PTX: tl.constexpr):
+    """Four of the eight bytes of two words, by the selectors' low nibbles. Adding 8 to one zeroes a byte below 128."""
+    low, high, selectors = tl.cast(low, tl.int32), tl.cast(high, tl.int32), tl.cast(selectors, tl.int32)
+    if PTX:
+        result = tl.inline_asm_elementwise(
+            "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, selectors], tl.int32, True, 1
+        )
+    else:
+        result = tl.zeros_like(low + selectors)
+        for byte in tl.static_range(4):
+            nibble = selectors >> 4 * byte & 15
+            result |= tl.where(nibble < 8, tl.where(nibble < 4, low, high) >> 8 * (nibble & 3) & 255, 0) << 8 * byte
+    return result
 
 
 @triton.jit
-def nibble_levels(codes, groups, PTX: tl.constexpr):
-    """The int8 levels of the low and of the high nibbles. Runs of 4 bytes share their group's byte, given as int32."""
+def as_words(codes, PTX: tl.constexpr):
+    """int8 to int32, for `as_bytes` to undo. With PTX the first of each four holds all four; the rest are unused."""
     if PTX:
-        # A level plus 128 fits a byte, so one multiply does four without a carry. `lift` is base + 128 in each byte.
-        low, high = tl.inline_asm_elementwise(
-            """{ .reg .b32 scale, lift, a, b;
-            shr.u32 scale, $3, 4;
-            mad.lo.s32 lift, $3, 0x02020202, 0x78787878; mad.lo.s32 lift, scale, 0xD7D7D7D8, lift;
-            and.b32 a, $2, 0x0F0F0F0F; shr.u32 b, $2, 4; and.b32 b, b, 0x0F0F0F0F;
-            mad.lo.s32 a, a, scale, lift; mad.lo.s32 b, b, scale, lift;
-            xor.b32 $0, a, 0x80808080; xor.b32 $1, b, 0x80808080; }""",
-            "=r,=r,r,r,r,r,r", [codes, groups], (tl.int8, tl.int8), True, 4,
-        )  # fmt: skip
+        words = tl.inline_asm_elementwise(
+            "mov.b32 $0, $4; mov.b32 $1, $4; mov.b32 $2, $4; mov.b32 $3, $4;",
+            "=r,=r,=r,=r,r",
+            [codes],
+            tl.int32,
+            True,
+            4,
+        )
     else:
-        wide = codes.to(tl.int32)
-        scale, base = scale_and_base(groups)
-        low, high = ((wide & 15) * scale + base).to(tl.int8), ((wide >> 4 & 15) * scale + base).to(tl.int8)
-    return low, high
+        words = codes.to(tl.int32) & 255
+    return words
 
 
 @triton.jit
-def byte_levels(codes, PTX: tl.constexpr):
+def as_bytes(words, PTX: tl.constexpr):
     if PTX:
-        levels = tl.inline_asm_elementwise("xor.b32 $0, $1, 0x80808080;", "=r,r", [codes], tl.int8, True, 4)
+        codes = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r,r,r", [words], tl.int8, True, 4)
     else:
-        levels = (codes.to(tl.int32) ^ 128).to(tl.int8)
-    return levels
+        codes = words.to(tl.int8)
+    return codes
 
 
 @triton.jit

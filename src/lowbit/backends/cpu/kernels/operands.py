@@ -1,0 +1,72 @@
+"""Where a tile finds a panel's weights: packed in memory, or already decoded in the thread's scratch."""
+
+from dataclasses import dataclass
+
+from lowbit.backends.cpu.isa.generic import Grid
+from lowbit.backends.cpu.jit.language import CACHE_LINE, LANES, Pointer, Value, constant, i8
+from lowbit.backends.cpu.kernels.panels import Panel, Vectors
+from lowbit.backends.cpu.kernels.products import Product
+
+PREFETCH_BYTES = 2048  # in front of each stream; the best of 0 to 4096 on Zen 5 and on Sapphire Rapids
+
+
+@dataclass(frozen=True)
+class Decoded:
+    """A panel in scratch. The panels of a tile lie together, as [step, vector of the step, panel] vectors."""
+
+    product: Product
+    start: Pointer
+    panels: int
+
+    @property
+    def grid(self) -> Grid:
+        return Grid(self.start, self.panels * LANES)
+
+    def place(self, step: Value, vector: int) -> Pointer:
+        return self.grid.row(step * (self.product.words + self.product.term_count)) + vector * self.panels * LANES
+
+    def vectors(self, step: Value) -> Vectors:
+        return ((word, self.place(step, word).load()) for word in range(self.product.words))
+
+    def terms(self, step: Value) -> list[Value]:
+        return [self.place(step, self.product.words + term).load() for term in range(self.product.term_count)]
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A packed panel, decoded as it is read."""
+
+    product: Product
+    panel: Panel
+    streams: bool = False  # whether it comes from memory rather than from the cache
+    copy: Decoded | None = None  # keeps what is decoded
+
+    @property
+    def grid(self) -> Grid:
+        """Of a format that needs no decoding."""
+        return Grid(self.panel.words(constant(0))[0][0], LANES)
+
+    def prefetch(self, step: Value) -> None:
+        panel, format = self.panel, self.panel.format
+        for places, bits in zip(panel.words(step), format.planes):
+            for place in places:
+                (place.view(i8) + PREFETCH_BYTES * min(bits, 4) // 4).prefetch()
+        for terms in (panel.matrix.group_scales, panel.matrix.group_offsets)[
+            : bool(format.group_size) + format.has_offsets
+        ]:
+            (panel.group(terms, step).view(i8) + (8 if format.is_imported else 4) * CACHE_LINE).prefetch()
+
+    def vectors(self, step: Value) -> Vectors:
+        if self.streams:
+            self.prefetch(step)
+        for word, vector in self.product.decode(self.panel, step):
+            if self.copy:
+                self.copy.place(step, word).store(vector)
+            yield word, vector
+
+    def terms(self, step: Value) -> list[Value]:
+        terms = self.product.decode_terms(self.panel, step)
+        for index, term in enumerate(terms if self.copy else (), self.product.words):
+            assert self.copy
+            self.copy.place(step, index).store(term)
+        return terms
