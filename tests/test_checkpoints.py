@@ -1,5 +1,12 @@
+import copy
 import json
+import os
+import random
+import re
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -85,6 +92,77 @@ def test_a_save_that_runs_out_of_room_changes_nothing(saved):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert contents(saved) == before
+
+
+KILLED_SAVE = """
+import os, sys
+sys.path.insert(0, sys.argv[1])
+from tiny import converted
+from lowbit.hf.checkpoint import save
+
+save.SHARD_BYTES, model = 40_000, converted(low_bit="sym_int8")[0]
+moments = [(save, "save_file", "00002"), (os, "replace", "00002")]
+moments += [(os, "replace", "lowbit.json"), (os, "unlink", "00001")]
+for (owner, name, file), folder in zip(moments, sys.argv[2:]):
+    if os.fork() == 0:
+        call = getattr(owner, name)
+        setattr(owner, name, lambda *args, **more: os._exit(9) if file in str(args[-1]) else call(*args, **more))
+        model.save_low_bit(folder)
+        os._exit(0)
+    assert os.waitstatus_to_exitcode(os.wait()[1]) == 9
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_killed_save_leaves_a_whole_checkpoint_and_the_next_one_tidies_up(tmp_path):
+    old, new, ids = converted()[0], converted(low_bit="sym_int8")[0], prompt(1, 9)
+    survivors = {tmp_path / "staging": old, tmp_path / "shards": old, tmp_path / "manifest": old, tmp_path / "end": new}
+    for folder in survivors:
+        old.save_low_bit(folder)
+    command = [sys.executable, "-c", KILLED_SAVE, Path(__file__).parent, *survivors]
+    subprocess.run(command, check=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
+    for folder, model in survivors.items():
+        assert torch.equal(AutoModelForCausalLM.load_low_bit(folder)(ids).logits, model(ids).logits)
+        model.save_low_bit(folder)
+        assert len(list(folder.rglob("*.safetensors"))) == 1
+
+
+def mutate(value, generator):
+    """Change, drop or repeat one thing somewhere within some JSON."""
+    if isinstance(value, dict | list) and value and generator.random() < 0.93:
+        key = generator.choice(list(value) if isinstance(value, dict) else range(len(value)))
+        if isinstance(value, dict) and generator.random() < 0.7:
+            key = max(value, key=lambda name: len(str(value[name])) * generator.random())
+        value[key] = mutate(value[key], generator)
+        return value
+    choices = [None, -1, 0, 3, 1.5, "", "sym_int8", "int4_g32_f16_reordered", "lm_head.weight", [], {}]
+    if isinstance(value, list):
+        choices = [value[1:], value[:-1], value[::-1], value + value[:1], generator.choice(choices)]
+    return generator.choice(choices)
+
+
+def test_a_mutated_checkpoint_is_refused_or_gives_the_same_model(tmp_path):
+    original, generator, refusals = converted("mixtral", num_hidden_layers=1)[0], random.Random(0), 0
+    original.save_low_bit(tmp_path)
+    files, ids, empty = contents(tmp_path), prompt(1, 5), build("mixtral", num_hidden_layers=1)
+    (shard,) = (name for name in files if name.endswith(".safetensors"))
+    for _ in range(200):
+        name = generator.choice([shard, "lowbit.json", "lowbit.json"])
+        if name == shard:
+            data, size = bytearray(files[name]), int.from_bytes(files[name][:8], "little")
+            data[generator.randrange(8 + size)] = generator.choice(b"0123456789FUI_\xff")
+        else:
+            data = json.dumps(mutate(json.loads(files[name]), generator)).encode()
+        (tmp_path / name).write_bytes(data)
+        try:
+            model = lowbit.optimize.load_low_bit(copy.deepcopy(empty), tmp_path)
+        except ValueError as refusal:
+            refusals += 1
+            assert re.search("damaged|does not fit|config needs|layout version", str(refusal))
+        else:
+            assert error(model(ids).logits, original(ids).logits) < 0.03
+        (tmp_path / name).write_bytes(files[name])
+    assert refusals > 100
 
 
 def truncate(folder):

@@ -7,6 +7,7 @@ from typing import Any
 
 import transformers
 
+from lowbit.hf.imported import gguf_file
 from lowbit.hf.load import Loader
 from lowbit.hf.options import DEFAULT_FORMAT, Options
 
@@ -29,6 +30,7 @@ class _Auto:
             speculative: Also load a sym_int4 copy, which drafts tokens for this model to check.
             mixed_precision: A finer head, which lowbit always gives.
             model_hub: "huggingface" or "modelscope".
+            gguf_file: A file in that folder or repository. The first argument may also be such a file's path.
         """
         return cls._load(pretrained_model_name_or_path, args, only_ours=False, **kwargs)
 
@@ -36,6 +38,13 @@ class _Auto:
     def load_low_bit(cls, pretrained_model_name_or_path: str | os.PathLike, **kwargs: Any) -> Any:
         """Open a folder that `save_low_bit` wrote. It takes the keywords of `from_pretrained`."""
         return cls._load(pretrained_model_name_or_path, (), only_ours=True, **kwargs)
+
+    @classmethod
+    def from_gguf(cls, path: str | os.PathLike, low_bit: str | None = None, **kwargs: Any) -> tuple[Any, Any]:
+        """A GGUF file's model and tokenizer. It takes the keywords of `from_pretrained`."""
+        path = os.path.abspath(path)
+        model = cls.from_pretrained(path, **{"gguf_file": path, "load_in_low_bit": low_bit} | kwargs)
+        return model, gguf_file.tokenizer(model.name_or_path)
 
     @classmethod
     def _load(

@@ -23,8 +23,8 @@ def evaluate(arguments: Namespace) -> None:
     if arguments.plot and importlib.util.find_spec("matplotlib") is None:
         raise ImportError("--plot needs matplotlib: pip install matplotlib")
     text = Path(arguments.text).read_text(encoding="utf-8-sig")
-    if is_low_bit(arguments.model):
-        raise ValueError(f"{arguments.model} is already converted. Give the float model, to compare formats with it.")
+    if is_low_bit(arguments.model, **trust):
+        raise ValueError(f"{arguments.model} is already quantized. Give the float model, to compare formats with it.")
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model, **trust)
     sample = Sample.of(text, tokenizer, arguments.windows, arguments.window, arguments.passages)
 

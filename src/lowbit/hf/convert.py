@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lowbit import backends
 from lowbit.hf import calibrate, offload, residency, targets
+from lowbit.hf.imported import keep, methods
 from lowbit.hf.model import Conversion, adopt, conversion_of, fast_stacks
 from lowbit.hf.options import Options
 from lowbit.hf.packed import packed, views
@@ -38,15 +39,37 @@ def convert(
         if earlier is not None and (earlier.low_bit, cache_bits) == (options.low_bit, options.kv_cache_bits):
             return model
         raise ValueError("This model is already in low-bit weights. Load the float model again to change its format.")
-    refuse_quantized(getattr(model, "config", None))
+    if settings := methods.settings_of(getattr(model, "config", None)):
+        raise ValueError(
+            f"This model is already quantized with {settings['quant_method']}. Load it with lowbit.transformers."
+        )
     with torch.inference_mode(False), torch.no_grad():
         devices = offload.take_back(model)
         if devices is not None and placement is None:
             placement = automatic(model, options.bits, None, devices)
         jobs = _plan(model, options, dtype, placement, is_fresh)
         settle_floats(model, {id(target.parameter) for job in jobs for target in job.targets}, dtype, placement)
-        finish(model, options, calibrate.run(model, jobs, True))
+        finish(model, options, _run(model, jobs, options))
     return model
+
+
+def _run(model: nn.Module, jobs: list[calibrate.Job], options: Options) -> str | None:
+    """Weights that another tool has quantized keep their codes, unless a narrower or a float format is asked for."""
+    bits, asked = keep.fewest_bits(model), options.format
+    keeps = bits is not None and (asked is None or (asked.is_integer and asked.bits >= bits))
+    rounded_twice = []
+    for job in jobs:
+        imported = [target for target in job.targets if keep.matrices_of(target.weight)]
+        if imported and keeps:
+            note = f"kept in the checkpoint's codes, which {asked.name} would only round again" if asked else ""
+            keep.keep(imported, job.backend.device, job.dtype, note)
+            job.targets = [target for target in job.targets if target not in imported]
+        elif imported and job.format.is_integer:
+            rounded_twice.append(job)
+    problem = calibrate.run(model, [job for job in jobs if job.targets], True)
+    for weight in (weight for job in rounded_twice for weight in job.results):
+        weight.note = "rounded twice, as the checkpoint was quantized already; its float original would lose less"
+    return problem
 
 
 def finish(model: nn.Module, options: Options, problem: str | None = None) -> None:
@@ -73,19 +96,6 @@ def copy_for_converting(model: Any) -> Any:
     shared = [target.parameter for stack in targets.choose(model, ()) for target in stack]
     with torch.inference_mode(False):
         return copy.deepcopy(model, {id(parameter): parameter for parameter in shared})
-
-
-def refuse_quantized(config: object) -> None:
-    if hasattr(config, "bigdl_transformers_low_bit"):
-        raise ValueError(
-            "This is one of ipex-llm's pickled low-bit folders, which lowbit cannot read. Use its float original."
-        )
-    settings = getattr(config, "quantization_config", None)
-    if settings is not None:
-        method = settings.get("quant_method") if isinstance(settings, dict) else settings.quant_method
-        raise ValueError(
-            f"This model is already quantized with {method}, which lowbit cannot read. Use its float original."
-        )
 
 
 def _plan(

@@ -17,8 +17,9 @@ from lowbit.hf import placement
 from lowbit.hf.checkpoint import manifest as manifests
 from lowbit.hf.checkpoint.manifest import Manifest
 from lowbit.hf.checkpoint.restore import restore
-from lowbit.hf.convert import convert, finish, refuse_quantized, settle_floats
-from lowbit.hf.mapped import for_loading
+from lowbit.hf.convert import convert, finish, settle_floats
+from lowbit.hf.imported import gguf_config, gguf_file, gguf_weights, keep, methods
+from lowbit.hf.imported.gguf_file import GgufFile
 from lowbit.hf.model import attach_draft
 from lowbit.hf.options import AUTO, DEFAULT_FORMAT, Options, parse_dtype
 from lowbit.hf.origin import Origin
@@ -41,21 +42,30 @@ class Loader:
         kwargs.pop("low_cpu_mem_usage", None)  # it always is
         self.wants_info = kwargs.pop("output_loading_info", False)
         self.generation_config = kwargs.pop("generation_config", None)
-        self.origin, self.adapter = _base_and_adapter(Origin.take(name, kwargs))
-        given = kwargs.pop("config", None)
+        self._open(name, kwargs)
+        self.quantization = methods.settings_of(self.config)
+        self.is_ours = self.quantization == {"quant_method": manifests.QUANT_METHOD}
+        self.is_low_bit = self.gguf.is_quantized if self.gguf else self.quantization is not None
+        if self.quantization and not self.is_ours:
+            methods.check_readable(self.quantization)
+        methods.forget_settings(self.config)
+
+    def _open(self, name: str | os.PathLike, kwargs: dict[str, Any]) -> None:
+        """Read the config. Only for GGUF, which holds it, does that need the large download."""
+        name, file = gguf_file.named(name, kwargs.pop("gguf_file", None))
+        origin, given = Origin.take(name, kwargs), kwargs.pop("config", None)
+        self.origin, self.adapter = (origin, None) if file else _base_and_adapter(origin)
+        if file and (stated := gguf_file.remote_architecture(origin, file)):
+            gguf_config.architecture(stated)
+        self.gguf = GgufFile.open(origin, file) if file else None
         if isinstance(given, transformers.PreTrainedConfig):
             self.config, self.kwargs = copy.deepcopy(given), kwargs
+        elif self.gguf and given is None:
+            self.config, self.kwargs = gguf_config.read_config(self.gguf, kwargs)
         else:
             self.config, self.kwargs = replace(self.origin, name=os.fspath(given or self.origin.name)).config(kwargs)
         # Keywords such as `use_cache` set the generation config as well.
         self.overrides = {key: value for key, value in kwargs.items() if key != "attn_implementation"}
-        self.is_ours = is_ours(self.config)
-        if not self.is_ours:
-            refuse_quantized(self.config)
-
-    @property
-    def is_low_bit(self) -> bool:
-        return self.is_ours
 
     def load(self, options: Options, speculative: bool = False) -> Any:
         if options.low_bit == AUTO:
@@ -66,7 +76,8 @@ class Loader:
                 "With speculative=True a sym_int4 copy drafts for a finer model. "
                 'Give a float checkpoint, and a format of more than 4 bits, such as load_in_low_bit="bf16".'
             )
-        self.origin.complete()
+        if not self.gguf:
+            self.origin.complete()
         with torch.inference_mode(False):
             model, info = self._reopen(options) if self.is_ours else self._convert(options)
             if speculative:
@@ -77,25 +88,28 @@ class Loader:
         return (model, info) if self.wants_info else model
 
     def _convert(self, options: Options) -> tuple[Any, dict]:
-        kwargs = {"config": self.config, "dtype": "auto", "output_loading_info": True, **self.kwargs}
-        origin = self.origin
-        if self._is_remote():  # its class may read its own files
-            model, info = self.auto_class.from_pretrained(
-                origin.name, *self.args, trust_remote_code=origin.trust_remote_code, **origin.hub, **kwargs
-            )
+        kwargs, origin = {"dtype": "auto", "output_loading_info": True, **self.kwargs}, self.origin
+        if self._is_remote() and not self.is_low_bit:  # its class may read its own files
+            kwargs |= {"config": self.config, "trust_remote_code": origin.trust_remote_code, **origin.hub}
+            model, info = self.auto_class.from_pretrained(origin.name, *self.args, **kwargs)
         else:
-            state = {name: for_loading(found) for name, found in origin.tensors(self.config, kwargs).items()}
-            shell = self._shell()
-            model, info = shell.from_pretrained(None, *self.args, state_dict=state, **kwargs | {"config": shell.config})
+            shell = self._shell(self.auto_class)
+            if self.gguf:
+                state = gguf_weights.state_dict(self.gguf, self._shell(transformers.AutoModelForCausalLM))
+            else:
+                state = methods.state_dict(self.quantization, origin.tensors(self.config, kwargs), shell)
+            model, info = shell.from_pretrained(None, *self.args, config=shell.config, state_dict=state, **kwargs)
+        missing = sorted(key for key in info["missing_keys"] if key.startswith(f"{model.base_model_prefix}."))
+        if missing and self.is_low_bit:  # for a float checkpoint transformers only warns, as it may be trained on
+            raise ValueError(f"{origin.name} has no tensor for {missing[0]}. It is incomplete: download it again.")
         self._add_settings(model)
-        return convert(model, options, *self._settle(model, options.bits), is_fresh=True), info
+        return convert(model, options, *self._settle(model, options.bits or keep.fewest_bits(model)), True), info
 
     def _reopen(self, options: Options) -> tuple[Any, dict]:
         manifest = Manifest.read(self.origin.locate(manifests.NAME))
-        if options.low_bit not in (None, manifest.low_bit) or options.skipped:
-            raise ValueError(
-                f"{self.origin.name} is saved as {manifest.low_bit}. To convert it otherwise, load the float model."
-            )
+        if options.format not in (None, Options(manifest.low_bit).format) or options.skipped:
+            saved = f"is saved as {manifest.low_bit}" if manifest.low_bit else "is saved in its source's own formats"
+            raise ValueError(f"{self.origin.name} {saved}. To convert it otherwise, load the float model.")
         model = self.skeleton()
         dtype, places = self._settle(model, manifest.bits)
         _fill(model, manifest, self.origin, options, dtype or model.dtype, places)
@@ -103,21 +117,19 @@ class Loader:
 
     def skeleton(self, model_class: Any = None) -> Any:
         """The model without weights, whose memory is never touched. Unlike on the meta device, its buffers are real."""
-        config = copy.deepcopy(self.config)
-        vars(config).pop("quantization_config", None)
         from_config = partial(self.auto_class.from_config, trust_remote_code=self.origin.trust_remote_code)
         with no_init_weights():
-            model = (model_class._from_config if model_class else from_config)(config, **self.kwargs)
+            model = (model_class._from_config if model_class else from_config)(
+                copy.deepcopy(self.config), **self.kwargs
+            )
         model.tie_weights()
         self._add_settings(model)
         return model
 
-    def _shell(self) -> Any:
+    def _shell(self, auto_class: Any) -> Any:
         """An instance of the class that the Auto class picks, on the meta device."""
         with torch.device("meta"), no_init_weights():
-            return self.auto_class.from_config(
-                copy.deepcopy(self.config), trust_remote_code=self.origin.trust_remote_code
-            )
+            return auto_class.from_config(copy.deepcopy(self.config), trust_remote_code=self.origin.trust_remote_code)
 
     def _is_remote(self) -> bool:
         """Whether transformers would run the checkpoint's own code."""
@@ -130,7 +142,9 @@ class Loader:
     def _add_settings(self, model: Any) -> None:
         """What transformers sets when it opens the files itself."""
         origin = self.origin
-        model.name_or_path = model.config.name_or_path = origin.name
+        model.name_or_path = model.config.name_or_path = str(self.gguf.path) if self.gguf else origin.name
+        if self.gguf and self.generation_config is None:  # the one made from the config stands
+            return
         if model.can_generate() and hasattr(model, "adjust_generation_fn"):
             given = origin.hub | {"trust_remote_code": origin.trust_remote_code} | self.overrides
             model.adjust_generation_fn(self.generation_config, True, None, origin.name, **given)
@@ -157,15 +171,14 @@ def _base_and_adapter(origin: Origin) -> tuple[Origin, Origin | None]:
     return Origin(base, origin.hub | {"revision": None, "subfolder": ""}, origin.trust_remote_code), origin
 
 
-def is_ours(config: Any) -> bool:
-    return getattr(config, "quantization_config", None) == {"quant_method": manifests.QUANT_METHOD}
-
-
 def is_low_bit(name: str | os.PathLike, **kwargs: Any) -> bool:
     return Loader(transformers.AutoModel, name, (), kwargs).is_low_bit
 
 
 def load_tokenizer(name: str | os.PathLike, **kwargs: Any) -> Any:
+    """Of a model's name or folder, or of a GGUF file."""
+    if gguf_file.named(name, None)[1]:
+        return gguf_file.tokenizer(name)
     return transformers.AutoTokenizer.from_pretrained(name, **kwargs)
 
 

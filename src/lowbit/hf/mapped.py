@@ -47,8 +47,8 @@ class Mapped:
         flat = torch.frombuffer(region, dtype=self.dtype, count=count, offset=lead)
         return (flat.clone() if lead % self.dtype.itemsize else flat).as_strided(self.shape, self.strides)
 
-    def __getitem__(self, rows: slice) -> Tensor:
-        return self.tensor()[rows]
+    def __getitem__(self, index: Any) -> Tensor:
+        return self.tensor()[index]
 
     def unbind(self) -> list["Mapped"]:
         step = self.strides[0] * self.dtype.itemsize

@@ -19,6 +19,10 @@ class MatrixEntry:
     format: str
     weights: list[list[str]]  # per stacked weight: its parameter's name, then the names that are tied to it
     calibrated: bool
+    notes: list[str]  # per stacked weight, for the report
+
+    def __post_init__(self) -> None:
+        formats.named(self.format)
 
 
 @dataclass(frozen=True)
@@ -38,7 +42,7 @@ class Manifest:
     def bits(self) -> int | None:
         """Of most matrices."""
         names = [entry.format for shard in self.shards for entry in shard.matrices]
-        return formats.resolve(statistics.mode(names)).bits if names else None
+        return formats.named(statistics.mode(names)).bits if names else None
 
     def write(self, folder: Path) -> None:
         (folder / NAME).write_text(json.dumps({"version": VERSION, **asdict(self)}, indent=1), encoding="utf-8")
@@ -52,7 +56,8 @@ class Manifest:
                 shards = [Shard(s["name"], [MatrixEntry(**entry) for entry in s["matrices"]]) for s in fields["shards"]]
                 if not all(SHARD_NAME.fullmatch(shard.name) for shard in shards):
                     raise ValueError("it names a file that is not a shard")
-                return Manifest(fields["model_class"], fields["low_bit"], shards, dict(fields["companions"]))
+                low_bit = fields["low_bit"] and formats.resolve(fields["low_bit"]).name
+                return Manifest(fields["model_class"], low_bit or None, shards, dict(fields["companions"]))
         except (ValueError, KeyError, TypeError) as error:
             raise ValueError(f"{path} is damaged ({error!r}). Convert the float model again.") from error
         raise ValueError(f"{path} has layout version {version!r}, and this lowbit reads {VERSION}. Upgrade lowbit.")

@@ -1,6 +1,7 @@
 """Fill a model from a checkpoint. The model's own shapes decide every size that a kernel will rely on."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -75,11 +76,11 @@ def _read_matrix(
         raise KeyError(firsts[0])
     backend = backends.for_device(device_of(placement, places[firsts[0]].path))
     parts = [shapes[0][1]] * shapes[0][0] if is_stack else [shape[0] for shape in shapes]
-    storage = Storage(Matrix.allocate(formats.resolve(entry.format), parts, columns, backend.zeros), backend)
+    storage = Storage(Matrix.allocate(formats.named(entry.format), parts, columns, backend.zeros), backend)
     weights: dict[str, PackedWeight] = {}
     for part, names in enumerate(entry.weights):
         weight = PackedWeight(storage, None if is_stack else part, dtype, bool(entry.calibrated))
-        fields = {}
+        weight.note, fields = str(entry.notes[part]), {}
         for field, (shape, kind) in weight.expected_tensors().items():
             name = f"{names[0]}{SUFFIX}.{field}"
             fields[field] = tensor = tensors.pop(name)
@@ -89,6 +90,7 @@ def _read_matrix(
                 )
             if tensor.is_floating_point():
                 check_finite(name, tensor)
+        formats.check(replace(storage.matrix, **fields))  # type: ignore[arg-type]
         weight.fill(fields)
         residency.release_pages(fields["codes"])
         weights |= dict.fromkeys(names, weight)

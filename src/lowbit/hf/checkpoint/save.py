@@ -1,6 +1,7 @@
 """Write a checkpoint. All of it is staged first, so a save that fails leaves the folder as it was."""
 
 import copy
+import errno
 import hashlib
 import os
 import secrets
@@ -21,10 +22,12 @@ from transformers.dynamic_module_utils import custom_object_save
 
 from lowbit.hf.checkpoint import manifest
 from lowbit.hf.checkpoint.manifest import Manifest, MatrixEntry, Shard
+from lowbit.hf.imported import gguf_file
 from lowbit.hf.packed import SUFFIX, PackedWeight, Storage, dotted, float_tensors, views
 
 SHARD_BYTES = 512 << 20  # saving needs about this much memory beyond the model
 STAGING = ".lowbit-staging"
+REPLACED = "replaced.json"  # in that folder, the manifest that a save is replacing
 COMPANIONS = (
     *("tokenizer*.json", "*.model", "*.tiktoken", "*.spm", "vocab.*", "merges.txt", "added_tokens.json"),
     *("special_tokens_map.json", "normalizer.json", "chat_template.*", "*processor_config.json"),
@@ -37,10 +40,8 @@ def save(model: nn.Module, folder: str | os.PathLike, low_bit: str | None) -> No
     if any(hasattr(module, "base_layer") for module in model.modules()):
         raise ValueError("This model carries an adapter. Save that with PEFT, and unload it before saving the model.")
     folder.mkdir(parents=True, exist_ok=True)
-    staging, earlier = folder / STAGING, None
-    with suppress(OSError, ValueError):
-        earlier = Manifest.read(folder / manifest.NAME)
-    shutil.rmtree(staging, ignore_errors=True)  # left by a save that was killed
+    staging, earlier = folder / STAGING, _manifest(folder / manifest.NAME)
+    _clear_staging(folder)  # after a save that was killed
     staging.mkdir()
     try:
         companions = _stage_settings(model, folder, staging, earlier) if isinstance(model, PreTrainedModel) else {}
@@ -51,16 +52,35 @@ def save(model: nn.Module, folder: str | os.PathLike, low_bit: str | None) -> No
         for file in files:
             with file.open("rb+") as opened:
                 os.fsync(opened.fileno())
+        if earlier is not None:
+            shutil.copyfile(folder / manifest.NAME, staging / REPLACED)
         for file in files:
             file.replace(folder / file.name)
     except SafetensorError as error:
         raise OSError(f"Cannot write to {folder}, which is as it was: {error}") from error
     finally:
-        shutil.rmtree(staging, ignore_errors=True)
-    if earlier is not None:
-        outdated = [name for name in _own_companions(folder, earlier) if name not in companions] if companions else []
-        for name in [*(shard.name for shard in earlier.shards), *outdated]:
-            (folder / name).unlink(missing_ok=True)
+        _clear_staging(folder)
+    for name in set(_own_companions(folder, earlier)) - set(companions) if companions else ():
+        (folder / name).unlink()
+
+
+def _manifest(path: Path) -> Manifest | None:
+    with suppress(OSError, ValueError):
+        return Manifest.read(path)
+    return None
+
+
+def _clear_staging(folder: Path) -> None:
+    """Also delete the shards of whichever checkpoint, the new or the old, did not end up as the folder's."""
+
+    def shards(path: Path) -> set[str]:
+        found = _manifest(path)
+        return {shard.name for shard in found.shards} if found else set()
+
+    staging = folder / STAGING
+    for name in (shards(staging / manifest.NAME) | shards(staging / REPLACED)) - shards(folder / manifest.NAME):
+        (folder / name).unlink(missing_ok=True)
+    shutil.rmtree(staging, ignore_errors=True)
 
 
 def _stage_shards(model: nn.Module, staging: Path) -> Iterator[Shard]:
@@ -92,7 +112,8 @@ def _pieces(model: nn.Module) -> Iterator[tuple[MatrixEntry | None, dict[str, Te
         storages.setdefault(view.source.storage, {}).setdefault(view.source, []).append(dotted(path, name))
     for storage, names in storages.items():
         weights = sorted(names, key=lambda weight: weight.part_indices.start)
-        entry = MatrixEntry(storage.matrix.format.name, [names[weight] for weight in weights], weights[0].calibrated)
+        tied, notes = [names[weight] for weight in weights], [weight.note for weight in weights]
+        entry = MatrixEntry(storage.matrix.format.name, tied, weights[0].calibrated, notes)
         fields = ((weight, *field) for weight in weights for field in weight.portable_tensors().items())
         yield entry, {f"{names[weight][0]}{SUFFIX}.{field}": tensor.cpu() for weight, field, tensor in fields}
     seen = set()
@@ -114,24 +135,26 @@ def _stage_settings(model: Any, folder: Path, staging: Path, earlier: Manifest |
         model.generation_config.to_json_file(staging / "generation_config.json")
     if set(_companions_in(folder)) - set(_own_companions(folder, earlier)):
         return {}  # the caller has saved a tokenizer here
-    source = _source_folder(model.config)
-    for name in _companions_in(source) if source else ():
-        shutil.copyfile(Path(source or "", name), staging / name)
+    try:
+        _stage_companions(model.config, staging)
+    except (OSError, ValueError) as error:
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        name = model.config.name_or_path
+        warnings.warn(f"The tokenizer of {name} is out of reach, so save it yourself: {error}", stacklevel=4)
     return {name: _digest(staging / name) for name in _companions_in(staging)}
 
 
-def _source_folder(config: Any) -> Path | None:
-    name = str(config.name_or_path)
-    if not name or Path(name).is_dir():
-        return Path(name) if name else None
-    try:
-        revision = getattr(config, "_commit_hash", None)
-        return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=list(COMPANIONS)))
-    except (OSError, ValueError) as error:
-        warnings.warn(
-            f"The tokenizer of {name} is out of reach, so save it beside the model yourself: {error}", stacklevel=5
-        )
-        return None
+def _stage_companions(config: Any, staging: Path) -> None:
+    source = str(config.name_or_path)
+    if Path(source).is_file():
+        gguf_file.tokenizer(source).save_pretrained(staging)
+    elif source:
+        if not Path(source).is_dir():
+            revision = getattr(config, "_commit_hash", None)
+            source = huggingface_hub.snapshot_download(source, revision=revision, allow_patterns=list(COMPANIONS))
+        for name in _companions_in(Path(source)):
+            shutil.copyfile(Path(source, name), staging / name)
 
 
 def _companions_in(folder: Path) -> list[str]:
