@@ -110,8 +110,8 @@ def test_phi3_v_reads_features_row_by_row_across_the_tiles(tmp_path):
 
 @torch.no_grad()
 def test_phi3_v_keeps_its_images_where_longrope_switches():
-    factors = {"rope_type": "longrope", "short_factor": [1.0] * 12, "long_factor": [4.0] * 12}
-    model, processor = phi3_v(original_max_position_embeddings=318, rope_parameters=factors)
+    factors = {"type": "su", "short_factor": [1.0] * 12, "long_factor": [4.0] * 12}
+    model, processor = phi3_v(original_max_position_embeddings=318, rope_scaling=factors)
     inputs = processor("w5 <|image_1|>", picture(50, 50))
     output = model.generate(**inputs, **GREEDY)
     assert inputs.input_ids.shape[1] == 316 and torch.equal(output.sequences[:, :316], inputs.input_ids.clamp(min=0))

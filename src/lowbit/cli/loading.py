@@ -22,7 +22,8 @@ def set_up(arguments: Namespace) -> None:
         torch.set_num_threads(arguments.threads)
 
 
-def load_model(arguments: Namespace, with_images: bool = False) -> Any:
+def load_model(arguments: Namespace, with_images: bool | None = False) -> Any:
+    """`with_images` is True if the model must take images, and None if it should where it can."""
     print(f"Loading {arguments.model}", file=sys.stderr)
     model = _auto_class(arguments, with_images).from_pretrained(
         arguments.model,
@@ -36,7 +37,7 @@ def load_model(arguments: Namespace, with_images: bool = False) -> Any:
     return model
 
 
-def _auto_class(arguments: Namespace, with_images: bool) -> Any:
+def _auto_class(arguments: Namespace, with_images: bool | None) -> Any:
     """Where a model can be loaded with or without its vision tower, the tower comes only if it is needed."""
     try:
         config = transformers.AutoConfig.from_pretrained(arguments.model, trust_remote_code=arguments.trust_remote_code)
@@ -45,5 +46,5 @@ def _auto_class(arguments: Namespace, with_images: bool) -> Any:
     sees = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     if with_images and config is not None and not sees:
         raise ValueError(f"{arguments.model} is a {config.model_type} model, which takes no images.")
-    needs_tower = with_images or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    needs_tower = with_images is not False or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     return AutoModelForImageTextToText if sees and needs_tower else AutoModelForCausalLM

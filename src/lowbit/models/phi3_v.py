@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from huggingface_hub.dataclasses import strict
 from torch import Tensor, nn
-from transformers import CLIPVisionConfig, CLIPVisionModel, Phi3Config, Phi3ForCausalLM
+from transformers import Cache, CLIPVisionConfig, CLIPVisionModel, Phi3Config, Phi3ForCausalLM
 
 # Checkpoints do not describe their tower, which is CLIP ViT-L/14. Its 24th layer is never used, and is not loaded.
 TOWER = {
@@ -35,6 +35,11 @@ class Phi3VConfig(Phi3Config):
     def __post_init__(self, **kwargs: Any) -> None:
         kwargs.pop("_attn_implementation", None)  # checkpoints ask for a flash attention that few have installed
         super().__post_init__(**kwargs)
+        if self.rope_parameters["rope_type"] == "longrope":  # checkpoints leave these out, and transformers objects
+            trained = self.rope_parameters.setdefault(
+                "original_max_position_embeddings", self.original_max_position_embeddings
+            )
+            self.rope_parameters.setdefault("factor", self.max_position_embeddings / trained)
 
 
 class Phi3VImageEmbedding(nn.Module):
@@ -87,6 +92,9 @@ class Phi3VForCausalLM(Phi3ForCausalLM):
         self.model.vision_embed_tokens = Phi3VImageEmbedding(config)  # where checkpoints have it; only we call it
         self.post_init()
 
+    def get_image_features(self, pixel_values: Tensor, image_sizes: Tensor) -> tuple[Tensor, ...]:
+        return self.model.vision_embed_tokens(pixel_values, image_sizes)
+
     def embed(self, input_ids: Tensor, pixel_values: Tensor, image_sizes: Tensor | None) -> Tensor:
         """The decoder's input, with the images' features in place."""
         if image_sizes is None:
@@ -96,7 +104,7 @@ class Phi3VForCausalLM(Phi3ForCausalLM):
         if -int(ids.min()) > len(pixel_values):
             raise ValueError(f"The prompt shows image {-int(ids.min())}, but only {len(pixel_values)} came with it.")
         places = [(ids == -1 - index).nonzero().to(embeddings.device) for index in range(len(pixel_values))]
-        for place, features in zip(places, self.model.vision_embed_tokens(pixel_values, image_sizes)):
+        for place, features in zip(places, self.get_image_features(pixel_values, image_sizes)):
             repeats, rest = divmod(len(place), len(features))
             if rest or not repeats:
                 raise ValueError(f"An image takes {len(features)} tokens, but the prompt has {len(place)} for it.")
@@ -136,10 +144,11 @@ class Phi3VForCausalLM(Phi3ForCausalLM):
 
     @functools.wraps(Phi3ForCausalLM.prepare_inputs_for_generation)  # transformers inspects its signature
     def prepare_inputs_for_generation(self, input_ids: Tensor, **kwargs: Any) -> dict[str, Any]:
-        # Where LongRoPE switches, Phi-3 reads all its ids again, and those have lost their images.
-        inputs = super().prepare_inputs_for_generation(input_ids, **kwargs)
-        prompt, ids = kwargs.get("inputs_embeds"), inputs.get("input_ids")
-        if prompt is not None and ids is not None and ids.shape[1] == input_ids.shape[1] > prompt.shape[1]:
-            answer = self.get_input_embeddings()(ids[:, prompt.shape[1] :])
-            inputs |= {"input_ids": None, "inputs_embeds": torch.cat([prompt, answer], dim=1)}
-        return inputs
+        inputs, prompt = super().prepare_inputs_for_generation(input_ids, **kwargs), kwargs.get("inputs_embeds")
+        has_cache = any(isinstance(value, Cache) for value in inputs.values())
+        if has_cache or prompt is None or input_ids.shape[1] <= prompt.shape[1]:
+            return inputs
+        # Where LongRoPE switches, Phi-3 drops its cache and reads all its ids again. Those have lost their images.
+        inputs = super().prepare_inputs_for_generation(input_ids, **kwargs | {"next_sequence_length": None})
+        answer = self.get_input_embeddings()(input_ids[:, prompt.shape[1] :])
+        return inputs | {"input_ids": None, "inputs_embeds": torch.cat([prompt, answer], dim=1)}
