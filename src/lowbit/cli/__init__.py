@@ -4,9 +4,11 @@ import argparse
 import os
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import fields
 from importlib import import_module
 
 from lowbit import __version__
+from lowbit.serve.settings import Settings
 
 # What a user can cause and put right; anything else is a fault of ours, and keeps its traceback.
 USER_ERRORS = (ValueError, IndexError, OSError, MemoryError, ImportError)
@@ -44,6 +46,22 @@ def _number(kind: type, lowest: float, highest: float = float("inf")) -> Callabl
     return parse
 
 
+def _serving(*left_out: str) -> argparse.ArgumentParser:
+    """The options that stand for a service's settings."""
+    parser = argparse.ArgumentParser(add_help=False)
+    parser.set_defaults(name=None, **vars(Settings()))
+    for field in (field for field in fields(Settings) if field.name not in left_out):
+        flag, summary = f"--{field.name.replace('_', '-')}", field.metadata["help"]
+        summary += f" (default: {field.default})" if field.default else ""
+        if field.type is bool:
+            parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=summary)
+        else:
+            kind = _number(float if field.type is float else int, field.metadata["lowest"], 2**31)
+            parser.add_argument(flag, type=kind, metavar="N", help=summary)
+    parser.add_argument("--ray-address", metavar="ADDRESS", help="a Ray cluster (default: a new one on this machine)")
+    return parser
+
+
 def _parser() -> argparse.ArgumentParser:
     count = _number(int, 1)
     model = argparse.ArgumentParser(add_help=False)
@@ -79,6 +97,21 @@ def _parser() -> argparse.ArgumentParser:
         "--image", action="append", default=[], metavar="PATH_OR_URL", help="show the model an image; may be repeated"
     )
     command("chat", "text:chat", "talk with a model; /clear starts again and /exit leaves", model, text)
+
+    serve = command("serve", "serve:serve", "run an OpenAI-compatible server", model, _serving())
+    serve.add_argument("--host", default="127.0.0.1", help="(default: 127.0.0.1, which only this machine can reach)")
+    serve.add_argument("--port", type=_number(int, 0, 65535), default=8000, help="0 takes a free one (default: 8000)")
+    serve.add_argument("--api-key", metavar="KEY", help="what clients must send (default: $LOWBIT_API_KEY, or none)")
+    serve.add_argument("--name", help="what clients call the model (default: MODEL)")
+    serve.add_argument("--replicas", type=count, metavar="N", help="run N copies on Ray Serve")
+
+    unlimited = _serving("max_queue", "max_body_mb")
+    batch = command("batch", "batch:batch", "answer a file of prompts; run it again to resume", model, text, unlimited)
+    batch.set_defaults(max_queue=sys.maxsize)
+    batch.add_argument("input", metavar="IN.jsonl", help='lines such as {"prompt": "..."} or {"messages": [...]}')
+    batch.add_argument("output", metavar="OUT.jsonl", help="gets a row for each of them")
+    batch.add_argument("--raw", action="store_true", help="continue each prompt, without the chat template")
+    batch.add_argument("--workers", type=count, metavar="N", help="run N copies on Ray Data")
 
     bench = command("bench", "bench:bench", "measure speed, load time and memory", model)
     bench.add_argument("--prompt-tokens", type=count, default=512, metavar="N", help="(default: 512)")
