@@ -1,6 +1,7 @@
 """Whole steps of each backend against the reference backend, and the paged cache."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from backends_under_test import NAMES, backend_named, reference_for
 from tiny import error
 
 from lowbit import formats
-from lowbit.backends.operations import Attention, Linear, Norm, Rotary
+from lowbit.backends.operations import AXIS_BITS, LONG, LONG_BIT, Attention, Linear, Mixture, Norm, Rotary
 from lowbit.engine import Decoder, Engine, Layer, Sequence, Span
 from lowbit.formats import transform
 
@@ -17,12 +18,16 @@ SHAPES = {
     "grouped": {"heads": 6, "kv_heads": 2, "head_dim": 64},
     "odd": {"heads": 7, "kv_heads": 1, "head_dim": 20, "window": 70, "head_norms": True},
     "wide": {"heads": 2, "kv_heads": 2, "head_dim": 128, "centred": True, "pairs": 16},
+    "experts": {"heads": 2, "kv_heads": 1, "head_dim": 32, "experts": 5, "rotary": "axes"},
+    "unusual": {"heads": 3, "kv_heads": 3, "head_dim": 32, "pairs": 6, "rotary": "switch", "unusual": True},
+    "8-bit cache": {"heads": 4, "kv_heads": 2, "head_dim": 40, "cache_bits": 8},
 }
 
 
 def engine_for(
-    backend, heads, kv_heads, head_dim, name="fp32", window=None, head_norms=False, centred=False, pairs=None
-):
+    backend, heads, kv_heads, head_dim, name="fp32", window=None, head_norms=False, centred=False, pairs=None,
+    rotary=None, experts=0, unusual=False, cache_bits=16,
+):  # fmt: skip
     generator, device = torch.Generator().manual_seed(0), backend.device
 
     def noise(*shape):
@@ -39,20 +44,48 @@ def engine_for(
         weight, bias = formats.pad_columns(noise(2, width) * 0.2 + torch.tensor([[1.5], [0]], device=device))
         return Norm(width, 1e-5, weight, bias if centred else None, centred)
 
-    rotary = Rotary(torch.logspace(0, -3, pairs or head_dim // 2, device=device), 1.1)
+    frequencies = torch.logspace(0, -3, pairs or head_dim // 2, device=device)
+    extras = {
+        "axes": {"axes": torch.arange(len(frequencies), dtype=torch.int32, device=device) % 3},
+        "switch": {"switch": 200, "long_frequencies": frequencies / 3, "adjacent": True},
+    }
+    rotary = Rotary(frequencies, 1.1, **extras.get(rotary, {}))
 
-    def layer():
+    def layer(index):
         qkv = linear([heads * head_dim, kv_heads * head_dim, kv_heads * head_dim], WIDTH)
         norms = [norm(head_dim, False), norm(head_dim, False)] if head_norms else []
+        starts = qkv.matrix.starts[1:3]
         attention = Attention(
-            heads, kv_heads, head_dim, *qkv.matrix.starts[1:3], head_dim**-0.5, window, rotary, *norms
+            heads, kv_heads, head_dim, *starts, head_dim**-0.5, window, rotary, *norms, cache_bits=cache_bits
         )
         mlp = linear([100, 100], WIDTH, activation="silu", gated=True), linear([WIDTH], 100)
-        return Layer(norm(WIDTH), qkv, attention, linear([WIDTH], heads * head_dim), norm(WIDTH), *mlp)
+        plain = Layer(norm(WIDTH), qkv, attention, linear([WIDTH], heads * head_dim), norm(WIDTH), *mlp)
+        if experts:  # with a gated shared expert, and then with none
+            up, down = (
+                linear([128] * experts, WIDTH, activation="silu", gated=True),
+                linear([WIDTH] * experts, 64, scale=0.5),
+            )
+            mixture = Mixture(linear([experts + 1 - index], WIDTH, "fp32"), 3, bool(index), up, down)
+            return replace(plain, mixture=mixture, **dict.fromkeys(("mlp_in", "mlp_out")[: 2 * index]))
+        if unusual and index:
+            interleaved = replace(attention, key_column=head_dim, value_column=2 * head_dim, interleaved=True)
+            return replace(plain, attention=interleaved, is_parallel=True)
+        if unusual:
+            return replace(
+                plain,
+                qkv=tuple(linear([heads * head_dim], WIDTH) for _ in range(3)),
+                attention=replace(attention, cap=2.0),
+                output_norms=(norm(WIDTH), norm(WIDTH)),
+                projection_norms=(norm(heads * head_dim), norm(heads * head_dim)),
+            )
+        return plain
 
-    table = linear([90], WIDTH, formats.for_tables(formats.resolve(name)).name)
-    positions = formats.pad_columns(noise(700, WIDTH) * 0.1)
-    return Engine(Decoder(WIDTH, (layer(), layer()), norm(WIDTH), positions, table.matrix, table), backend)
+    table = linear(
+        [90], WIDTH, formats.for_tables(formats.resolve(name)).name, **{"scale": 0.5, "cap": 1.0} if unusual else {}
+    )
+    positions, scales = formats.pad_columns(noise(700, WIDTH) * 0.1), (3.0, 0.5) if unusual else ()
+    positions = None if rotary.axes is not None or rotary.switch else positions
+    return Engine(Decoder(WIDTH, (layer(0), layer(1)), norm(WIDTH), positions, table.matrix, table, *scales), backend)
 
 
 def feed(engine, sequences, chunks):
@@ -72,7 +105,11 @@ def test_steps_match_the_reference(name, shape):
     results = []
     for engine in (engine_for(b, **SHAPES[shape]) for b in (backend, reference_for(backend))):
         long, short = Sequence(engine.pool), Sequence(engine.pool)
-        padded = Span(short, [3, 4, 5, 6], [True, False, True, False])
+        marked = {
+            "experts": 4 + (2 << LONG_BIT + 1) + (2**AXIS_BITS - 3 << LONG_BIT + 1 + AXIS_BITS),
+            "unusual": 4 + LONG,
+        }
+        padded = Span(short, [3, marked.get(shape, 4), 5, 6], [True, False, True, False])
         results.append(
             [
                 feed(engine, [long, short], [x[:290], x[290:293]]),
@@ -84,12 +121,12 @@ def test_steps_match_the_reference(name, shape):
             ]
         )
     for result, expected in zip(*results):
-        assert error(result, expected) < 4e-3
+        assert error(result, expected) < (0.03 if shape == "8-bit cache" else 4e-3)
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if "gpu" not in name])
 @pytest.mark.parametrize("format", ["sym_int4", "bf16"])
-@pytest.mark.parametrize("shape", ["grouped", "odd"])
+@pytest.mark.parametrize("shape", ["odd", "experts"])
 def test_on_cpu_a_sequence_does_not_depend_on_chunks_neighbours_or_threads(name, format, shape):
     engine, x = engine_for(backend_named(name), **SHAPES[shape], name=format), torch.randn(600, WIDTH)
     whole = pieces(engine, x, [600])
@@ -106,8 +143,9 @@ def test_on_cpu_a_sequence_does_not_depend_on_chunks_neighbours_or_threads(name,
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_a_cache_survives_being_read_and_written(name):
-    engine, x = engine_for(backend_named(name), **SHAPES["odd"]), torch.randn(71, WIDTH)
+@pytest.mark.parametrize("shape", ["odd", "8-bit cache"])
+def test_a_cache_survives_being_read_and_written(name, shape):
+    engine, x = engine_for(backend_named(name), **SHAPES[shape]), torch.randn(71, WIDTH)
     original = Sequence(engine.pool)
     feed(engine, [original], [x[:70]])
     copy = Sequence.holding(engine.pool, [original.read(layer) for layer in range(2)])

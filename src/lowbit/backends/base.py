@@ -24,7 +24,7 @@ class Limits(NamedTuple):
 class Program(ABC):
     """A recorded step."""
 
-    max_tokens = 512
+    max_tokens: int
 
     def warm_up(self) -> None:  # noqa: B027
         """Compile and capture all that later calls may need."""
@@ -37,7 +37,6 @@ class Program(ABC):
 class Backend(ABC):
     name: str
     is_asynchronous = False  # whether calls return before their work is done
-    cache_dtype = torch.float16
     spare_cache_bytes = 0  # freed blocks that are worth keeping, since new ones are slow to get
 
     def __init__(self, device: torch.device) -> None:
@@ -48,8 +47,8 @@ class Backend(ABC):
         """[tokens, columns] of any float type to [tokens, linear.width]."""
 
     @abstractmethod
-    def record(self, step: Step, width: int, cache: CacheShape) -> Program:
-        """`width` is that of the step's result, without padding."""
+    def record(self, step: Step, width: int, cache: CacheShape, max_tokens: int = 512) -> Program:
+        """`width` is that of the step's result, without padding. A backend may choose its own `max_tokens`."""
 
     def measure_limits(self) -> Limits | None:
         """What the hardware allows, if this backend can tell."""
@@ -117,14 +116,26 @@ class Backend(ABC):
         return torch.tensor(numbers, dtype=torch.int64, device=self.device)
 
     def new_block(self, cache: CacheShape) -> Tensor:
-        """Room for `BLOCK_SIZE` tokens in every layer. The layer is the first dimension."""
-        shape = (cache.layers, 2, cache.kv_heads, BLOCK_SIZE, cache.head_dim)
-        return torch.empty(shape, dtype=self.cache_dtype, device=self.device)
+        """Room for `BLOCK_SIZE` tokens in every layer. The layer is the first dimension.
+
+        Then come keys and values, the heads, and a record: [BLOCK_SIZE, head_dim] as float16, or as int8 followed by a
+        float32 scale for each token.
+        """
+        size, dtype = (cache.head_dim, torch.float16) if cache.bits == 16 else (cache.head_dim + 4, torch.int8)
+        return torch.empty((cache.layers, 2, cache.kv_heads, BLOCK_SIZE * size), dtype=dtype, device=self.device)
 
     def read_blocks(self, blocks: Tensor, cache: CacheShape) -> tuple[Tensor, Tensor]:
         """Keys and values [blocks, kv_heads, BLOCK_SIZE, head_dim] from a stack of one layer of each block."""
-        return blocks[:, 0], blocks[:, 1]
+        entries, scales = blocks.tensor_split([BLOCK_SIZE * cache.head_dim], -1)
+        entries = entries.unflatten(-1, (BLOCK_SIZE, -1))
+        if cache.bits == 8:
+            entries = entries * scales.view(torch.float32)[..., None]
+        return entries[:, 0], entries[:, 1]
 
-    def encode_blocks(self, keys: Tensor, values: Tensor) -> Tensor:
+    def encode_blocks(self, keys: Tensor, values: Tensor, cache: CacheShape) -> Tensor:
         """The inverse of `read_blocks`."""
-        return torch.stack([keys, values], dim=1).to(self.cache_dtype)
+        entries = torch.stack([keys, values], dim=1)
+        if cache.bits == 16:
+            return entries.half().flatten(-2)
+        codes, scales = formats.round_input(entries.float())
+        return torch.cat([codes.to(torch.int8).flatten(-2), scales.view(torch.int8)], dim=-1)

@@ -1,5 +1,6 @@
 """The operations that a step is written in, and the values that describe them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal, Protocol, TypeVar
@@ -10,7 +11,13 @@ from lowbit.formats import Matrix
 
 BLOCK_SIZE = 64  # tokens in one block of the KV cache
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "relu"]
+
+# A rotary embedding with `axes` or a `switch` reads more from a position than a number. Above its low bits are the flag
+# `LONG`, and then the token's distances from that number along a second and a third axis, signed. A plain number below
+# `LONG` therefore means the same to every kind.
+LONG_BIT, AXIS_BITS = 24, 19
+LONG = 1 << LONG_BIT
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,12 +37,14 @@ class Norm:
 
 @dataclass(frozen=True, eq=False)
 class Linear:
-    """`matrix @ x + bias`, then the activation. When `gated`, the activated first part multiplies the second."""
+    """`(matrix @ x + bias) * scale`, then the activation. When `gated`, the activated first half multiplies the second."""
 
     matrix: Matrix
     bias: Tensor | None = None  # float32 [matrix.rows]
     activation: Activation | None = None
     gated: bool = False
+    scale: float = 1.0
+    cap: float | None = None  # a result y becomes `cap * tanh(y / cap)`
 
     def __post_init__(self) -> None:
         if self.bias is not None and self.bias.shape != (self.matrix.rows,):
@@ -48,11 +57,34 @@ class Linear:
 
 
 @dataclass(frozen=True, eq=False)
+class Mixture:
+    """Each token goes to the `top_k` experts that the router likes best. The parts of `up` and `down` are the experts."""
+
+    router: Linear  # a row for each expert, and perhaps one more, whose sigmoid weighs the shared expert
+    top_k: int
+    renormalises: bool  # whether the softmax is over the chosen experts alone
+    up: Linear
+    down: Linear
+
+    @property
+    def experts(self) -> int:
+        return len(self.up.matrix.parts)
+
+    @property
+    def gates_shared(self) -> bool:
+        return self.router.matrix.parts[0] > self.experts
+
+
+@dataclass(frozen=True, eq=False)
 class Rotary:
     """Channel i of a head turns with channel i + len(frequencies); channels past those stay as they are."""
 
     frequencies: Tensor  # float32
     scale: float = 1.0
+    adjacent: bool = False  # channel 2i turns with channel 2i + 1 instead
+    axes: Tensor | None = None  # int32: for each frequency, which of three axes gives its position
+    switch: int | None = None  # positions from this on, and those marked `LONG`, take the other frequencies
+    long_frequencies: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -60,6 +92,7 @@ class CacheShape:
     layers: int
     kv_heads: int
     head_dim: int
+    bits: int = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,6 +109,13 @@ class Attention:
     rotary: Rotary | None = None
     query_norm: Norm | None = None  # RMSNorm over each head
     key_norm: Norm | None = None
+    cap: float | None = None  # of the scaled scores, as in `Linear`
+    interleaved: bool = False  # each head's query, key and value lie together
+    cache_bits: int = 16
+
+    @property
+    def head_stride(self) -> int:
+        return self.head_dim * (3 if self.interleaved else 1)
 
 
 @dataclass(frozen=True)
@@ -131,10 +171,23 @@ class Operations(Protocol[Rows]):
     def linear(self, x: Rows, linear: Linear, norm: Norm | None = None, residual: Rows | None = None) -> Rows:
         """`residual + linear(norm(x))`. May overwrite `residual`."""
 
-    def attention(self, qkv: Rows, attention: Attention, layer: int) -> Rows:
-        """Store the tokens' keys and values in that layer of the cache, and attend."""
+    def joined(self, x: Rows, linears: Sequence[Linear], norm: Norm | None) -> Rows:
+        """The results of several linear layers, side by side."""
 
-    def norm(self, x: Rows, norm: Norm) -> Rows: ...
+    def mixture(self, x: Rows, mixture: Mixture, norm: Norm | None, shared: Rows | None) -> Rows:
+        """`x + mixture(norm(x)) + shared`. May overwrite `x`."""
+
+    def attention(self, qkv: Rows, attention: Attention, layer: int) -> Rows:
+        """Store all the tokens' keys and values in that layer of the cache, and then attend."""
+
+    def norm(self, x: Rows, norm: Norm, residual: Rows | None = None) -> Rows:
+        """`residual + norm(x)`. May overwrite `residual`."""
+
+    def norm_columns(self, x: Rows, start: int, norm: Norm) -> Rows:
+        """Normalise only the columns from `start` on, as far as the norm's padded width. May overwrite `x`."""
+
+    def scale(self, x: Rows, factor: float) -> Rows:
+        """May overwrite `x`."""
 
     def keep(self, x: Rows) -> Rows:
         """Only the batch's `kept` tokens."""

@@ -90,7 +90,7 @@ class Sequence:
                 .transpose(0, 1)
                 for x in entries
             )
-            for block, encoded in zip(sequence.table.blocks, pool.backend.encode_blocks(keys, values)):
+            for block, encoded in zip(sequence.table.blocks, pool.backend.encode_blocks(keys, values, pool.shape)):
                 block[layer] = encoded
         sequence.length = length
         return sequence

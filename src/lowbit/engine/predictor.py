@@ -1,6 +1,5 @@
 """From tokens to logits, whichever of the table and the head the recorded step includes."""
 
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -19,8 +18,7 @@ class Predictor:
     @property
     def positions(self) -> int:
         """How many positions the engine can run."""
-        table = self.engine.decoder.position_table
-        return sys.maxsize if table is None else len(table)
+        return self.engine.decoder.positions
 
     def logits(self, spans: list[Span], tokens: Tensor, take: Callable[[Tensor], Tensor] = Tensor.clone) -> Tensor:
         """As `Engine.logits`."""

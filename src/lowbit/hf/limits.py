@@ -6,7 +6,6 @@ from typing import Any
 from lowbit.engine import Decoder
 
 FIX = "Shorten the input, or use a model with a longer context."
-MAX_POSITION = 2**31 - 1
 
 
 def context_length(config: Any) -> int | None:
@@ -32,9 +31,7 @@ def check_prompt(config: Any, shape: Sequence[int]) -> None:
 
 def check_positions(config: Any, decoder: Decoder, lowest: int, highest: int, is_prompt: bool) -> None:
     """As in transformers, generation may run past a rotary model's context, but not past a table of positions."""
-    limit = (is_prompt and context_length(config)) or MAX_POSITION
-    if decoder.position_table is not None:
-        limit = len(decoder.position_table)
+    limit = min(decoder.positions, (is_prompt and context_length(config)) or decoder.positions)
     if lowest < 0 or highest >= limit:
         position = lowest if lowest < 0 else highest
         raise IndexError(f"Position {position} is outside the model's context of {limit}. {FIX}")

@@ -93,8 +93,8 @@ class CpuBackend(Backend):
         Plan([calls.lookup(self.isa, table, ids.long().contiguous(), Rows(out, ctypes.addressof(count)))]).run()
         return out[:, : table.columns]
 
-    def record(self, step: Step, width: int, cache: CacheShape) -> Program:
-        return CpuProgram(self.isa, step, width)
+    def record(self, step: Step, width: int, cache: CacheShape, max_tokens: int = 512) -> Program:
+        return CpuProgram(self.isa, step, width, max_tokens)
 
     def measure_limits(self) -> Limits:
         return limits.measure(self.isa)
@@ -106,13 +106,13 @@ class CpuBackend(Backend):
         return torch.from_numpy(values.argmax(-1))
 
     def new_block(self, cache: CacheShape) -> Tensor:
-        return self._blocks.zeros((cache.layers, cache.kv_heads, Record(cache.head_dim).size), torch.int32)
+        return self._blocks.zeros((cache.layers, cache.kv_heads, Record(cache.head_dim, cache.bits).size), torch.int32)
 
     def read_blocks(self, blocks: Tensor, cache: CacheShape) -> tuple[Tensor, Tensor]:
-        return Record(cache.head_dim).decode(blocks)
+        return Record(cache.head_dim, cache.bits).decode(blocks)
 
-    def encode_blocks(self, keys: Tensor, values: Tensor) -> Tensor:
-        return Record(keys.shape[-1]).encode(keys, values)
+    def encode_blocks(self, keys: Tensor, values: Tensor, cache: CacheShape) -> Tensor:
+        return Record(cache.head_dim, cache.bits).encode(keys, values)
 
 
 def _units(name: str, tensor: Tensor) -> Tensor:

@@ -9,15 +9,20 @@ One head of one layer of a block is a record of 32-bit words:
     values      [BLOCK_SIZE / 2, width] pairs of tokens; each value's largest channel is at most `VALUE_PEAK`
     key scales  [BLOCK_SIZE] float32
     exponents   [BLOCK_SIZE] float32; a value's scale is 2 to this power
+
+The 8-bit cache has the same pairs as int8, which are widened as they are read. There, the largest channel of each key
+and value is 127, and exponents are not whole numbers.
 """
 
 from dataclasses import dataclass
 
 import torch
+from llvmlite import ir
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lowbit.backends.cpu.jit.language import LANES
+from lowbit.backends.cpu.jit.arithmetic import exp2, power_of_two
+from lowbit.backends.cpu.jit.language import LANES, Value, i8, i16
 from lowbit.backends.operations import BLOCK_SIZE
 from lowbit.formats import padded
 
@@ -25,6 +30,7 @@ KEY_LENGTH = 32_000  # queries too, so that their dot product stays below 2**30
 VALUE_BITS = 13
 VALUE_PEAK = 1 << VALUE_BITS
 LEAST_EXPONENT = -60
+DTYPES = {16: torch.int16, 8: torch.int8}
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,14 @@ class Record:
     """Offsets in words."""
 
     head_dim: int
+    bits: int
+
+    @property
+    def element(self) -> ir.Type:
+        return i16 if self.bits == 16 else i8
+
+    def inverse_scales(self, exponents: Value) -> Value:
+        return power_of_two(-exponents) if self.bits == 16 else exp2(-exponents)
 
     @property
     def width(self) -> int:
@@ -39,7 +53,7 @@ class Record:
 
     @property
     def values(self) -> int:
-        return BLOCK_SIZE * self.width // 2
+        return BLOCK_SIZE * self.width * self.bits // 32
 
     @property
     def key_scales(self) -> int:
@@ -56,8 +70,8 @@ class Record:
     def decode(self, records: Tensor) -> tuple[Tensor, Tensor]:
         """int32 [..., size] to keys and values [..., BLOCK_SIZE, head_dim]."""
         keys, values, scales, exponents = records.tensor_split([self.values, self.key_scales, self.exponents], -1)
-        keys = keys.unflatten(-1, (-1, BLOCK_SIZE)).mT.contiguous().view(torch.int16)
-        values = values.view(torch.int16).unflatten(-1, (-1, self.width, 2)).mT.flatten(-3, -2)
+        keys = keys.view(DTYPES[self.bits]).unflatten(-1, (-1, BLOCK_SIZE, 2)).transpose(-3, -2).flatten(-2)
+        values = values.view(DTYPES[self.bits]).unflatten(-1, (-1, self.width, 2)).mT.flatten(-3, -2)
         return (
             keys[..., : self.head_dim] * scales.view(torch.float32)[..., None],
             values[..., : self.head_dim] * exponents.view(torch.float32).exp2()[..., None],
@@ -65,8 +79,10 @@ class Record:
 
     def encode(self, keys: Tensor, values: Tensor) -> Tensor:
         keys, values = (pad(x.float(), (0, self.width - self.head_dim)) for x in (keys, values))
-        scales = (keys.norm(dim=-1) / KEY_LENGTH).clamp_min(1e-30)
-        exponents = (values.abs().amax(-1).log2().floor() + 1 - VALUE_BITS).clamp_min(LEAST_EXPONENT)
-        keys = (keys / scales[..., None]).round().to(torch.int16).contiguous().view(torch.int32).mT.flatten(-2)
-        values = (values / exponents.exp2()[..., None]).round().to(torch.int16).unflatten(-2, (-1, 2)).mT.flatten(-3)
+        scales, exponents = keys.abs().amax(-1) / 127, (values.abs().amax(-1) / 127).log2()
+        if self.bits == 16:
+            scales, exponents = keys.norm(dim=-1) / KEY_LENGTH, values.abs().amax(-1).log2().floor() + 1 - VALUE_BITS
+        scales, exponents, dtype = scales.clamp_min(1e-30), exponents.clamp_min(LEAST_EXPONENT), DTYPES[self.bits]
+        keys = (keys / scales[..., None]).round().to(dtype).unflatten(-1, (-1, 2)).transpose(-3, -2).flatten(-3)
+        values = (values / exponents.exp2()[..., None]).round().to(dtype).unflatten(-2, (-1, 2)).mT.flatten(-3)
         return torch.cat([field.view(torch.int32) for field in (keys, values, scales, exponents)], dim=-1)

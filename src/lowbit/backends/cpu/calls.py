@@ -1,6 +1,7 @@
 """Bind matrices and buffers to the kernels that both tiers use."""
 
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 from torch import Tensor
 
@@ -27,6 +28,9 @@ class Rows:
     @property
     def width(self) -> int:
         return self.data.shape[1]
+
+    def columns(self, start: int, width: int) -> "Rows":
+        return Rows(self.data[:, start : start + width], self.count)
 
 
 def prepared_shape(isa: Isa, matrix: Matrix, tokens: int) -> tuple[int, int]:
@@ -65,16 +69,22 @@ def multiply(
     matrix = linear.matrix
     return matmul.matmul(
         isa,
-        matmul.Variant(matrix.format, linear.activation, linear.gated, runs is not None),
+        matmul.Variant(
+            matrix.format, linear.activation, linear.gated, linear.scale != 1 or bool(linear.cap), runs is not None
+        ),
         scratch=matmul.scratch_bytes(isa, matrix.format, matrix.width),
         count=out.count,
         x=prepared,
         x_stride=prepared.stride(0),
         matrix=matrix if runs is None else matrix.part(0),
-        bias=linear.bias,
-        out=out.data,
-        out_stride=out.stride,
-        accumulate=int(accumulate),
+        out=SimpleNamespace(
+            data=out.data,
+            stride=out.stride,
+            accumulates=accumulate,
+            bias=linear.bias,
+            scale=linear.scale,
+            cap=linear.cap,
+        ),
         runs=runs,
     )
 

@@ -45,7 +45,7 @@ class GpuBackend(Backend):
         with self.selected():
             return launch.lookup(self.target, table, ids.long().contiguous())[:, : table.columns]
 
-    def record(self, step: Step, width: int, cache: CacheShape) -> Program:
+    def record(self, step: Step, width: int, cache: CacheShape, max_tokens: int = 512) -> Program:
         return GpuProgram(self, step, width)
 
     def staged(self, numbers: list[int]) -> Tensor:

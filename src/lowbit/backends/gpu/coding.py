@@ -1,4 +1,4 @@
-"""A format and a matrix, in the form that the kernels take them."""
+"""Formats, matrices and layers, in the form that the kernels take them."""
 
 import struct
 from collections.abc import Sequence
@@ -42,6 +42,33 @@ def coding_of(format: Format) -> Coding:
 
 def _words(runs: Sequence[Sequence[int]]) -> tuple[int, ...]:
     return tuple(word for (word,) in struct.iter_unpack("<i", b"".join(map(bytes, runs))))
+
+
+class Ending(NamedTuple):
+    """What a matmul does with its sums, as `Linear` describes it."""
+
+    scale: float
+    cap: float | None
+    activation: str | None
+    gated: bool
+    adds: bool  # to what the output holds
+
+
+class Heads(NamedTuple):
+    """What the attention kernels are compiled for."""
+
+    stride: int  # of a token's row of queries, keys and values
+    head_stride: int
+    key_column: int
+    value_column: int
+    kv_heads: int
+    head_dim: int
+    width: int  # a power of two that holds a head
+    pairs: int  # that the rotary embedding turns
+    adjacent: bool
+    cap: float | None  # in base 2
+    cache_bits: int
+    record_size: int  # elements of one head of a block
 
 
 class Packed(NamedTuple):

@@ -8,11 +8,12 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from lowbit.backends.gpu import tiles
-from lowbit.backends.gpu.coding import coding_of, packed
+from lowbit.backends.gpu.coding import Ending, Heads, coding_of, packed
 from lowbit.backends.gpu.kernels import attention as attention_kernels
+from lowbit.backends.gpu.kernels import experts as expert_kernels
 from lowbit.backends.gpu.kernels import inputs, matmul
 from lowbit.backends.gpu.target import Target
-from lowbit.backends.operations import Attention, Linear, Norm, Rotary
+from lowbit.backends.operations import BLOCK_SIZE, Attention, Linear, Mixture, Norm, Rotary
 from lowbit.formats import STEP, Matrix, padded
 
 SPLIT_TOKENS = 64  # up to this many tokens, attention splits each one's context
@@ -27,6 +28,7 @@ def normalise(
     out: Tensor,
     scales: Tensor | None = None,
     matrix: Matrix | None = None,
+    add: bool = False,
 ) -> None:
     size = next_power_of_2(x.shape[1])
     target.launcher(inputs.prepare, len(x))(
@@ -42,6 +44,9 @@ def normalise(
         COLUMNS=x.shape[1],
         SIZE=size,
         HALVED=matrix is not None and matrix.format.bits < 8,
+        STRIDE=x.stride(0),
+        OUT_STRIDE=out.stride(0),
+        ADDS=add,
         num_warps=min(32 if target.ptx else 16, max(1, size // 256)),
     )
 
@@ -81,9 +86,7 @@ def linear(
     common = {
         "COLUMNS": matrix.width,
         "CODING": coding_of(format),
-        "ACTIVATION": linear.activation,
-        "GATED": linear.gated,
-        "ADD": add,
+        "ENDING": Ending(linear.scale, linear.cap, linear.activation, linear.gated, add),
         "OUT_STRIDE": out.stride(0),
         "FAN": len(out) // len(x),
         "PTX": target.ptx,
@@ -116,6 +119,36 @@ def linear(
     )  # fmt: skip
 
 
+def mixture(
+    target: Target,
+    x: Tensor,
+    mixture: Mixture,
+    norm: Norm | None,
+    logits: Tensor,
+    shared: Tensor | None,
+    visible: Tensor | None,
+) -> None:
+    """Add to `x`. Tokens whose `visible` is zero are padding."""
+    tokens, top_k, size, lists = len(x), mixture.top_k, next_power_of_2(mixture.experts), None
+    chosen, weights = x.new_empty(tokens * top_k, dtype=torch.int32), x.new_empty(tokens * top_k)
+    target.launcher(expert_kernels.choose, tokens)(
+        logits, chosen, weights,
+        STRIDE=logits.shape[1], EXPERTS=mixture.experts, SIZE=size, TOP_K=top_k, RENORMALISES=mixture.renormalises,
+        num_warps=4,
+    )  # fmt: skip
+    if tokens > 1 or not all(tiles.holds_rows(part.matrix) for part in (mixture.up, mixture.down)):
+        lists = chosen.new_empty((mixture.experts, tokens + 1))
+        target.launcher(expert_kernels.list_choices, len(lists))(chosen, visible, lists, tokens, TOP_K=top_k, RUN=512)
+    choices = Choices(tokens, chosen, lists)
+    hidden, results = (x.new_empty((len(chosen), width)) for width in (mixture.down.matrix.width, x.shape[1]))
+    linear(target, x, mixture.up, norm, hidden, choices=choices)
+    linear(target, hidden, mixture.down, None, results, choices=choices)
+    target.launcher(expert_kernels.combine, tokens, cdiv(x.shape[1], 512))(
+        results, weights, shared, logits[:, mixture.experts] if mixture.gates_shared else None, x,
+        WIDTH=x.shape[1], GATE_STRIDE=logits.shape[1], TOP_K=top_k, SIZE=512,
+    )  # fmt: skip
+
+
 class BatchTensors(NamedTuple):
     """A batch's lists, on the device and padded."""
 
@@ -145,14 +178,22 @@ def attention(
         key_norm.eps if key_norm else 0.0,
     )
     keys += (batch.slots, batch.tables, layer)
+    shape = Heads(
+        stride=qkv.shape[1],
+        head_stride=attention.head_stride,
+        key_column=attention.key_column,
+        value_column=attention.value_column,
+        kv_heads=attention.kv_heads,
+        head_dim=head_dim,
+        width=width,
+        pairs=0 if turns is None else turns.shape[1] // 2,
+        adjacent=bool(attention.rotary and attention.rotary.adjacent),
+        cap=attention.cap and attention.cap * math.log2(math.e),
+        cache_bits=attention.cache_bits,
+        record_size=BLOCK_SIZE * (head_dim + 4 * (attention.cache_bits == 8)),
+    )
     layout = {
-        "STRIDE": qkv.shape[1],
-        "KEY_COLUMN": attention.key_column,
-        "VALUE_COLUMN": attention.value_column,
-        "KV_HEADS": attention.kv_heads,
-        "HEAD_DIM": head_dim,
-        "WIDTH": width,
-        "PAIRS": 0 if turns is None else turns.shape[1] // 2,
+        "HEADS": shape,
         "enable_fp_fusion": False,  # so that a key is the same whichever kernel stores it
     }
     if tokens > 1:
@@ -188,8 +229,9 @@ def angles(target: Target, positions: Tensor, rotary: Rotary) -> Tensor:
     pairs = len(rotary.frequencies)
     out = rotary.frequencies.new_empty((len(positions), 2 * pairs))
     target.launcher(inputs.angles, len(positions))(
-        positions, rotary.frequencies, rotary.scale, out, PAIRS=pairs, SIZE=next_power_of_2(pairs), num_warps=2
-    )
+        positions, rotary.frequencies, rotary.scale, rotary.axes, rotary.switch, rotary.long_frequencies, out,
+        PAIRS=pairs, SIZE=next_power_of_2(pairs), num_warps=2,
+    )  # fmt: skip
     return out
 
 

@@ -1,5 +1,6 @@
 """Run a step as launches over a padded batch, captured as one CUDA graph per size."""
 
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
@@ -12,7 +13,7 @@ from lowbit.backends.base import Program, Step
 from lowbit.backends.gpu import launch
 from lowbit.backends.gpu.launch import BatchTensors
 from lowbit.backends.gpu.target import Target
-from lowbit.backends.operations import Attention, Batch, Linear, Norm, Rotary
+from lowbit.backends.operations import Attention, Batch, Linear, Mixture, Norm, Rotary
 from lowbit.formats import Matrix, pad_columns, padded
 
 if TYPE_CHECKING:
@@ -140,10 +141,10 @@ class Needs:
     def attention(self, qkv: None, attention: Attention, layer: int) -> None:
         self.run_tokens = min(self.run_tokens, launch.run_tokens(attention))
 
-    def _ignore(self, *args: object, **kwargs: object) -> None:
-        pass
+    def _ignore(self, *args: object, **kwargs: object) -> object:
+        return self
 
-    lookup = add_positions = linear = norm = keep = _ignore
+    lookup = add_positions = linear = joined = mixture = norm = norm_columns = scale = keep = _ignore
 
 
 class GpuOperations:
@@ -152,6 +153,7 @@ class GpuOperations:
     def __init__(self, target: Target, batch: BatchTensors, inputs: Tensor, arrivals: Tensor) -> None:
         self._target, self._batch, self._inputs, self._arrivals = target, batch, inputs, arrivals
         self._turns: dict[Rotary | None, Tensor | None] = {None: None}
+        self._visible: Tensor | None = batch.visible  # while the rows are still all the tokens'
 
     def embeddings(self, width: int) -> Tensor:
         return pad_columns(self._inputs).clone()
@@ -162,13 +164,33 @@ class GpuOperations:
     def add_positions(self, x: Tensor, table: Tensor) -> Tensor:
         return x.add_(table[self._batch.positions])
 
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return x.mul_(factor)
+
     def keep(self, x: Tensor) -> Tensor:
+        self._visible = None
         return x if len(x) == 1 else x.index_select(0, self._batch.kept)
 
-    def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        out = torch.empty_like(x)
-        launch.normalise(self._target, x, norm, out)
+    def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+        out = torch.empty_like(x) if residual is None else residual
+        launch.normalise(self._target, x, norm, out, add=residual is not None)
         return out
+
+    def norm_columns(self, x: Tensor, start: int, norm: Norm) -> Tensor:
+        part = x[:, start : start + len(norm.weight)]
+        launch.normalise(self._target, part, norm, part)
+        return x
+
+    def joined(self, x: Tensor, linears: Sequence[Linear], norm: Norm | None) -> Tensor:
+        widths = [linear.width for linear in linears]
+        out = x.new_empty((len(x), sum(widths)))
+        for linear, part in zip(linears, out.split(widths, 1)):
+            launch.linear(self._target, x, linear, norm, part, arrivals=self._arrivals)
+        return out
+
+    def mixture(self, x: Tensor, mixture: Mixture, norm: Norm | None, shared: Tensor | None) -> Tensor:
+        launch.mixture(self._target, x, mixture, norm, self.linear(x, mixture.router, norm), shared, self._visible)
+        return x
 
     def linear(self, x: Tensor, linear: Linear, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
         # A long prompt's widest rows are about to be rounded to int8 anyway.

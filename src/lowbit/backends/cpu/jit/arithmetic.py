@@ -128,6 +128,14 @@ def _times_sigmoid(x: Value, exponent: Value) -> Value:
     return x / (exp2(minimum(exponent, 100)) + 1)
 
 
+def sigmoid(x: Value) -> Value:
+    return _times_sigmoid(constant(1, f32), x * -LOG2_E)
+
+
+def capped(x: Value, cap: Value) -> Value:
+    return fma(sigmoid(x * (2 / cap)), 2 * cap, -cap)
+
+
 def _gelu(x: Value) -> Value:
     # erfc by Abramowitz and Stegun's formula 7.1.26, whose error is below 2e-7.
     t = 1 / fma(abs(x), 0.3275911 / math.sqrt(2), 1)
@@ -145,5 +153,6 @@ ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
     "silu": lambda x: _times_sigmoid(x, x * -LOG2_E),
     "gelu": _gelu,
     "gelu_tanh": _gelu_tanh,
+    "quick_gelu": lambda x: _times_sigmoid(x, x * (-1.702 * LOG2_E)),
     "relu": lambda x: maximum(x, 0),
 }

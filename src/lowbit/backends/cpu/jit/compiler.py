@@ -47,7 +47,7 @@ def compile_function(key: str, features: str, arguments: Sequence[ir.Type], emit
 def _source_digest() -> str:
     package = Path(__file__).parents[3]
     digest = hashlib.sha256(f"{llvmlite.__version__} {llvm.get_process_triple()}".encode())
-    for pattern in ("formats/*.py", "backends/operations.py", "backends/cpu/*/*.py"):
+    for pattern in ("formats/*.py", "backends/operations.py", "backends/cpu/*.py", "backends/cpu/*/*.py"):
         for path in sorted(package.glob(pattern)):
             digest.update(path.read_bytes())
     return digest.hexdigest()

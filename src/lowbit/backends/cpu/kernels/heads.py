@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from llvmlite import ir
+
 from lowbit.backends.cpu.blocks import KEY_LENGTH, LEAST_EXPONENT, VALUE_BITS, Record
 from lowbit.backends.cpu.jit.arithmetic import (
     across,
@@ -10,7 +12,6 @@ from lowbit.backends.cpu.jit.arithmetic import (
     magnitude_bits,
     maximum,
     minimum,
-    power_of_two,
     round_to_int,
     sqrt,
     total,
@@ -24,6 +25,7 @@ from lowbit.backends.cpu.jit.language import (
     Ints,
     Pointer,
     Value,
+    Variable,
     Words,
     call,
     constant,
@@ -31,12 +33,14 @@ from lowbit.backends.cpu.jit.language import (
     i1,
     i16,
     i32,
+    i64,
     loop,
     overloaded,
+    select,
     void,
     when,
 )
-from lowbit.backends.operations import BLOCK_SIZE
+from lowbit.backends.operations import AXIS_BITS, BLOCK_SIZE, LONG, LONG_BIT
 
 TOKENS_PER_TASK = 32
 
@@ -46,10 +50,12 @@ class Heads(NamedTuple):
 
     head_dim: int
     group: int  # query heads per key head
+    cache_bits: int
+    cap: float | None
 
     @property
     def record(self) -> Record:
-        return Record(self.head_dim)
+        return Record(self.head_dim, self.cache_bits)
 
     @property
     def query_words(self) -> int:
@@ -65,15 +71,29 @@ class Heads(NamedTuple):
         return (table.follow(table.element) + block).follow(i32) + record * self.record.size
 
 
+class Rotary(NamedTuple):
+    frequencies: Floats
+    scale: Float
+    axes: Words
+    switch: Int
+    long_frequencies: Floats
+
+
 @Kernel
-def angles(
-    team: Team, *, count: Ints, positions: Ints, frequencies: Floats, pairs: Int, scale: Float, out: Floats
-) -> None:
+def angles(team: Team, *, count: Ints, positions: Ints, rotary: Rotary, pairs: Int, out: Floats) -> None:
     """For each token, the cosines and then the sines of its rotary angles."""
     with team.tasks(count[0]) as token, loop(0, pairs) as pair:
-        angle = positions[token].to(f32) * frequencies[pair]
+        position = positions[token]
+        number, frequency = Variable(position), Variable(rotary.frequencies[pair])
+        with when(rotary.long_frequencies.is_set() & (position >= rotary.switch)):
+            number.value, frequency.value = position % LONG, rotary.long_frequencies[pair]
+        with when(rotary.axes.is_set()):
+            axis = rotary.axes[pair].to(i64)
+            distance = position << 63 - LONG_BIT - axis * AXIS_BITS >> 64 - AXIS_BITS
+            number.value = position % LONG + select(axis > 0, distance, 0)
+        angle = number.value.to(f32) * frequency.value
         for half, function in enumerate(("llvm.cos", "llvm.sin")):
-            out[(2 * token + half) * pairs + pair] = overloaded(function, angle) * scale
+            out[(2 * token + half) * pairs + pair] = overloaded(function, angle) * rotary.scale
 
 
 @Kernel
@@ -81,6 +101,7 @@ def store_heads(
     team: Team,
     heads: Heads,
     pairs: int,
+    adjacent: bool,
     normalises: bool,
     *,
     count: Ints,
@@ -88,6 +109,7 @@ def store_heads(
     tables: Ints,
     qkv: Floats,
     qkv_stride: Int,
+    head_stride: Int,
     key_column: Int,
     value_column: Int,
     kv_heads: Int,
@@ -108,17 +130,17 @@ def store_heads(
         with loop(first, minimum(first + TOKENS_PER_TASK, tokens)) as token:
             row = qkv + token * qkv_stride
 
-            def rounded(source: Pointer, norm: Pointer) -> tuple[Value, Value]:
+            def rounded(source: Pointer, norm: Pointer, element: ir.Type) -> tuple[Value, Value]:
                 x = source.load(size).resize(record.width)
                 if normalises:
                     x = x / sqrt(total(x * x) / size + eps) * norm.load(record.width)
                 if pairs:
-                    x = _rotate(x, turns + token * (2 * pairs), pairs)
-                scale = maximum(sqrt(total(x * x)) * (1 / KEY_LENGTH), 1e-30)
-                return round_to_int(x * (1 / scale)).to(i16).view(i32), scale
+                    x = _rotate(x, turns + token * (2 * pairs), pairs, adjacent)
+                scale = maximum(sqrt(total(x * x)) * (1 / KEY_LENGTH) if element == i16 else _peak(x) / 127, 1e-30)
+                return round_to_int(x * (1 / scale)).to(element).view(i32 if element == i16 else i16), scale
 
             with loop(0, heads.group) as member:
-                words, scale = rounded(row + (head * heads.group + member) * size, query_norm)
+                words, scale = rounded(row + (head * heads.group + member) * head_stride, query_norm, i16)
                 target = heads.query(queries, tokens, head, token) + member * heads.query_words
                 target.store(words)
                 target.view(f32)[heads.query_words - 1] = scale * query_scale
@@ -129,28 +151,38 @@ def store_heads(
                     heads.locate(tables + token, slot // BLOCK_SIZE, layer * kv_heads + head),
                     slot % BLOCK_SIZE,
                 )
-                words, scale = rounded(row + key_column + head * size, key_norm)
+                words, scale = rounded(row + key_column + head * head_stride, key_norm, record.element)
                 for word in range(record.width // 2):
-                    (target + place)[word * BLOCK_SIZE] = words[word]
+                    (target.view(words.element) + place)[word * BLOCK_SIZE] = words[word]
                 target.view(f32)[place + record.key_scales] = scale
-                _store_value((row + value_column + head * size).load(size).resize(record.width), target, place, record)
+                _store_value(
+                    (row + value_column + head * head_stride).load(size).resize(record.width), target, place, record
+                )
 
 
-def _rotate(x: Value, turns: Pointer, pairs: int) -> Value:
-    width = x.lanes or 0
+def _rotate(x: Value, turns: Pointer, pairs: int, adjacent: bool) -> Value:
+    width, lanes = x.lanes or 0, range(2 * pairs)
     cos, sin = turns.load(pairs), (turns + pairs).load(pairs)
+    terms = [lane // 2 + lane % 2 * pairs for lane in lanes] if adjacent else lanes
     turning = x.resize(2 * pairs)
-    partners = turning.shuffle([(lane + pairs) % (2 * pairs) for lane in range(2 * pairs)])
-    turned = fma(turning, cos.shuffle(range(2 * pairs), cos), partners * (-sin).shuffle(range(2 * pairs), sin))
+    partners = turning.shuffle([lane ^ 1 if adjacent else (lane + pairs) % (2 * pairs) for lane in lanes])
+    turned = fma(turning, cos.shuffle(terms, cos), partners * (-sin).shuffle(terms, sin))
     return turned.resize(width).shuffle([lane if lane < 2 * pairs else width + lane for lane in range(width)], x)
 
 
+def _peak(x: Value) -> Value:
+    return across(maximum, magnitude_bits(x))[0].view(f32)
+
+
 def _store_value(x: Value, target: Pointer, place: Value, record: Record) -> None:
-    peak_exponent = (across(maximum, magnitude_bits(x))[0] >> 23) - 127
-    exponent = maximum(peak_exponent + (1 - VALUE_BITS), LEAST_EXPONENT).to(f32)
+    if record.bits == 16:
+        exponent = maximum((_peak(x).view(i32) >> 23) - 127 + (1 - VALUE_BITS), LEAST_EXPONENT).to(f32)
+    else:
+        exponent = maximum(overloaded("llvm.log2", _peak(x) / 127), LEAST_EXPONENT)
     target.view(f32)[place + record.exponents] = exponent
-    # Write only this token's half of each word: another thread may be writing the other half.
-    halves = (target + record.values + place // 2 * record.width).view(i16) + place % 2
-    for index, part in enumerate(round_to_int(x * power_of_two(-exponent)).split()):
+    # Write only this token's half of each pair: another thread may be writing the other half.
+    halves = (target + record.values).view(record.element) + place // 2 * (2 * record.width) + place % 2
+    for index, part in enumerate(round_to_int(x * record.inverse_scales(exponent)).split()):
         mask, where = constant([1, 0] * LANES, i1), halves + 2 * LANES * index
-        call("llvm.masked.store.v32i16.p0", void, part.view(i16), where, constant(2, i32), mask)
+        part = part.to(i32 if record.bits == 16 else i16).view(record.element)
+        call(f"llvm.masked.store.v32i{record.bits}.p0", void, part, where, constant(1, i32), mask)

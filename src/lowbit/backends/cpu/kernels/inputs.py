@@ -196,19 +196,25 @@ def _round_groups(floats: Pointer, order: Pointer, columns: Value, out: Prepared
 @Kernel
 def copy_rows(
     team: Team,
-    add: bool,
+    mode: Literal["copy", "add", "scale"],
     *,
     count: Ints,
     x: Floats,
     x_stride: Int,
     indices: Ints,
+    factor: Float,
     out: Floats,
     out_stride: Int,
     width: Int,
 ) -> None:
-    """Row i of `out` becomes, or gains, row `indices[i]` of `x`."""
-    with team.tasks(count[0]) as row:
-        source, target = x + indices[row] * x_stride, out + row * out_stride
-        with loop(0, width, LANES) as column:
-            values = (source + column).load()
-            (target + column).store(values + (target + column).load() if add else values)
+    """Row i of `out` becomes, or gains, row `indices[i]` of `x`; without indices, its row i."""
+    with team.tasks(ceil_div(count[0], ROWS_PER_TASK)) as task:
+        with loop(task * ROWS_PER_TASK, minimum((task + 1) * ROWS_PER_TASK, count[0])) as row:
+            index = Variable(row)
+            with when(indices.is_set()):
+                index.value = indices[row]
+            source, target = x + index.value * x_stride, out + row * out_stride
+            with loop(0, width, LANES) as column:
+                values = (source + column).load()
+                values = values + (target + column).load() if mode == "add" else values
+                (target + column).store(values * factor if mode == "scale" else values)

@@ -10,12 +10,13 @@ from typing import Literal, NamedTuple
 
 from lowbit.backends.cpu.isa import Isa
 from lowbit.backends.cpu.isa.generic import Grid
-from lowbit.backends.cpu.jit.arithmetic import ACTIVATIONS, ceil_div, clamp, minimum
+from lowbit.backends.cpu.jit.arithmetic import ACTIVATIONS, capped, ceil_div, clamp, minimum
 from lowbit.backends.cpu.jit.kernel import Kernel, Team
 from lowbit.backends.cpu.jit.language import (
     CACHE_LINE,
     LANES,
     Bytes,
+    Float,
     Floats,
     Int,
     Ints,
@@ -48,7 +49,19 @@ class Variant(NamedTuple):
     format: Format
     activation: Activation | None
     gated: bool
-    has_experts: bool = False
+    is_scaled: bool
+    has_experts: bool
+
+
+class Output(NamedTuple):
+    """Where the results go, and what happens to them on the way."""
+
+    data: Floats
+    stride: Int
+    accumulates: Int
+    bias: Floats
+    scale: Float
+    cap: Float
 
 
 def scratch_bytes(isa: Isa, format: Format, columns: int) -> int:
@@ -67,10 +80,7 @@ def matmul(
     x: Bytes,
     x_stride: Int,
     matrix: Packed,
-    bias: Floats,
-    out: Floats,
-    out_stride: Int,
-    accumulate: Int,
+    out: Output,
     runs: Ints,
 ) -> None:
     """With experts, `matrix.rows` are one expert's, and `runs` is a count and then that many runs of rows."""
@@ -91,10 +101,7 @@ def matmul(
             first, stop, expert = run * length, minimum((run + 1) * length, tokens), constant(0)
         indices = _panel_indices(task % strips, strips, stop - first <= FEW_ROWS, variant.gated)
         product, first_panel = product_for(team.isa, variant.format), expert * strips * STRIP
-        strip = Strip(
-            team, variant, product, matrix, first_panel, indices, x, x_stride, bias, out, out_stride, accumulate
-        )
-        strip.run(first, stop)
+        Strip(team, variant, product, matrix, first_panel, indices, x, x_stride, out).run(first, stop)
 
 
 def _panel_indices(strip: Value, strips: Value, is_few: Value, gated: bool) -> Pointer:
@@ -123,10 +130,7 @@ class Strip:
     indices: Pointer
     x: Pointer
     x_stride: Value
-    bias: Pointer
-    out: Pointer
-    out_stride: Value
-    accumulate: Value
+    out: Output
 
     def run(self, first: Value, stop: Value) -> None:
         tokens, product = stop - first, self.product
@@ -238,7 +242,7 @@ class Strip:
             count = minimum(stop - token, height)
             with loop(token, token + count) as soon:
                 for slot in range(STRIP // 2 if self.variant.gated else STRIP):
-                    (self.out + soon * self.out_stride + self.indices[slot] * LANES).prefetch(writes=True)
+                    (self.out.data + soon * self.out.stride + self.indices[slot] * LANES).prefetch(writes=True)
             with loop(0, STRIP, width) as across:
                 slots: list[Value | int] = [across + offset if width < STRIP else offset for offset in range(width)]
                 tile(token, slots, Grid(sums + slots[0] * LANES, PAD))
@@ -248,22 +252,26 @@ class Strip:
     def finish(self, token: Value, sums: Pointer) -> None:
         """From one token's sums to its outputs."""
         starts = [self.indices[slot] * LANES for slot in range(STRIP)]
-        row_scales, bias = (terms + self.first_panel * LANES for terms in (self.matrix.row_scales, self.bias))
+        row_scales, bias = (terms + self.first_panel * LANES for terms in (self.matrix.row_scales, self.out.bias))
         results = [
             Variable(self.product.result((sums + slot * LANES).load(), self.row(token), (row_scales + start).load))
             for slot, start in enumerate(starts)
         ]
-        with when(self.bias.is_set()):
+        with when(self.out.bias.is_set()):
             for result, start in zip(results, starts):
                 result.value += (bias + start).load()
+        for result in results if self.variant.is_scaled else ():
+            result.value *= self.out.scale
+            with when(self.out.cap > 0):
+                result.value = capped(result.value, self.out.cap)
         if self.variant.gated:
             results, partners = results[: STRIP // 2], results[STRIP // 2 :]
         if self.variant.activation:
             for slot, result in enumerate(results):
                 activated = ACTIVATIONS[self.variant.activation](result.value)
                 result.value = activated * partners[slot].value if self.variant.gated else activated
-        targets = [self.out + token * self.out_stride + start for start in starts]
-        with when(self.accumulate.differs(0)):
+        targets = [self.out.data + token * self.out.stride + start for start in starts]
+        with when(self.out.accumulates.differs(0)):
             for result, target in zip(results, targets):
                 result.value += target.load()
         for result, target in zip(results, targets):

@@ -12,8 +12,10 @@ from functools import reduce
 from lowbit.backends.cpu.blocks import VALUE_PEAK
 from lowbit.backends.cpu.isa import Isa
 from lowbit.backends.cpu.jit.arithmetic import (
+    LOG2_E,
     ROUNDER,
     across_each,
+    capped,
     ceil_div,
     exp2,
     fma,
@@ -129,17 +131,27 @@ def add_block(isa: Isa, rows: Rows, states: State, record: Pointer, upcoming: Po
     for at in range(layout.key_scales, layout.size, LANES):
         (upcoming + at).prefetch()
     filled_pairs = minimum(ceil_div(rows.slots_seen(rows.count - 1)[1] - first_slot, 2), BLOCK_SIZE // 2)
-    with when(first_slot.equals(0)), loop(0, filled_pairs * layout.width, LANES) as word:  # no block came before it
+    with (
+        when(first_slot.equals(0)),
+        loop(0, filled_pairs * (layout.width * layout.bits // 16), LANES) as word,
+    ):  # no block came before it
         (record + layout.values + word).prefetch()
 
     def score(row: Value, column: Value, dots: Value) -> None:
         # A value's exponent joins its score, so that the rounded weights apply to the stored integers.
-        scales = (key_scales + column).load() * (rows.queries.view(f32) + row * heads.query_words)[
-            heads.query_words - 1
-        ]
-        (logs + row * BLOCK_SIZE + column).store(fma(dots.to(f32), scales, (value_exponents + column).load()))
+        query = rows.queries.view(f32) + row * heads.query_words
+        scales, exponents = (
+            (key_scales + column).load() * query[heads.query_words - 1],
+            (value_exponents + column).load(),
+        )
+        if heads.cap:
+            log = capped(dots.to(f32) * scales, constant(heads.cap * LOG2_E, f32)) + exponents
+        else:
+            log = fma(dots.to(f32), scales, exponents)
+        (logs + row * BLOCK_SIZE + column).store(log)
 
-    Products(isa, rows.queries, heads.query_words, record, upcoming, layout.width // 2, BLOCK_SIZE, score).run(rows)
+    keys = (start.view(layout.element) for start in (record, upcoming))
+    Products(isa, rows.queries, heads.query_words, *keys, layout.width // 2, BLOCK_SIZE, score).run(rows)
 
     is_edge = (rows.slots_seen(rows.count - 1)[0] > first_slot) | (
         rows.visible[rows.first_token] < first_slot + BLOCK_SIZE
@@ -155,7 +167,7 @@ def add_block(isa: Isa, rows: Rows, states: State, record: Pointer, upcoming: Po
         highest = across_each(maximum, [(peaks + row * LANES + at * LANES).load() for at in range(LANES)])
         (block_exponents + row).store(maximum(overloaded("llvm.ceil", highest), LOWEST))
 
-    inverse_scales = power_of_two(-value_exponents.load(BLOCK_SIZE)).split()
+    inverse_scales = layout.inverse_scales(value_exponents.load(BLOCK_SIZE)).split()
     with loop(0, rows.count) as row:
         exponent = block_exponents[row].splat()
         powers = [exp2(log - exponent, SCALED_EXP2) for log in (logs + row * BLOCK_SIZE).load(BLOCK_SIZE).split()]
@@ -170,13 +182,13 @@ def add_block(isa: Isa, rows: Rows, states: State, record: Pointer, upcoming: Po
     def accumulate(row: Value, column: Value, sums: Value) -> None:
         _blend(states[row].start + column, keeps[row], sums.to(f32), gains[row])
 
-    values = (record + layout.values, upcoming + layout.values)
+    values = ((start + layout.values).view(layout.element) for start in (record, upcoming))
     Products(isa, weights, BLOCK_SIZE // 2, *values, filled_pairs, layout.width, accumulate).run(rows)
 
 
 @dataclass(frozen=True)
 class Products:
-    """`inputs` [rows, depth] times `matrix` [depth, width], both in pairs of int16."""
+    """`inputs` [rows, depth] times `matrix` [depth, width], both in pairs. The inputs are int16."""
 
     isa: Isa
     inputs: Pointer
@@ -206,11 +218,12 @@ class Products:
             start = across * (vectors * LANES) if vectors * LANES < self.width else constant(0)
             sums = [[Variable(zeros(i32)) for _ in range(vectors)] for _ in range(height)]
             with loop(0, self.depth, 2) as pair:
+                offset = 2 * (pair * self.width + start)
                 for word in (0, 1):
-                    places = [word * self.width + index * LANES for index in range(vectors)]
-                    operands = [(self.matrix + (pair * self.width + start) + place).load() for place in places]
+                    places = [2 * (word * self.width + index * LANES) for index in range(vectors)]
+                    operands = [(self.matrix + offset + place).load(2 * LANES).to(i16) for place in places]
                     for place in places if prefetches else ():
-                        (self.upcoming + (pair * self.width + start) + place).prefetch()
+                        (self.upcoming + offset + place).prefetch()
                     for row, line in enumerate(sums):
                         x = (inputs + pair)[row * self.input_stride + word].splat()
                         for cell, operand in zip(line, operands):

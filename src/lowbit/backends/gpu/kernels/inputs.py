@@ -3,10 +3,11 @@
 import triton
 import triton.language as tl
 
+from lowbit.backends import operations
 from lowbit.backends.gpu.kernels.decode import heights, levels
-from lowbit.backends.gpu.kernels.primitives import hadamard, let_next_start, wait_for_earlier
+from lowbit.backends.gpu.kernels.primitives import ROUNDER, hadamard, let_next_start, step_of, wait_for_earlier
 
-ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it leaves the nearest integer in the low bits
+LONG_BIT, AXIS_BITS = tl.constexpr(operations.LONG_BIT), tl.constexpr(operations.AXIS_BITS)
 
 
 @triton.jit
@@ -24,7 +25,8 @@ def _normalise(x, weight, bias, eps, inside, WIDTH: tl.constexpr):
 @triton.jit
 def prepare(
     x_ptr, weight_ptr, bias_ptr, channel_scales_ptr, order_ptr, out_ptr, scales_ptr, eps,
-    WIDTH: tl.constexpr, COLUMNS: tl.constexpr, SIZE: tl.constexpr, HALVED: tl.constexpr, OVERLAP: tl.constexpr,
+    WIDTH: tl.constexpr, COLUMNS: tl.constexpr, SIZE: tl.constexpr, HALVED: tl.constexpr,
+    STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr, ADDS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """One token a program, as `out_ptr`'s type and one scale. Int8 without the transform has a scale per step.
 
@@ -40,21 +42,21 @@ def prepare(
         channel_scales = tl.load(channel_scales_ptr + column, inside, 0.0)
     wait_for_earlier(OVERLAP)
 
-    x = tl.load(x_ptr + token * COLUMNS + source, source < WIDTH, 0.0).to(tl.float32)
+    x = tl.load(x_ptr + token * STRIDE + source, source < WIDTH, 0.0).to(tl.float32)
     x = _normalise(x, weight, bias, eps, source < WIDTH, WIDTH)
     kind: tl.constexpr = out_ptr.dtype.element_ty
     if kind == tl.int8 and channel_scales_ptr is None:
         x, index = tl.reshape(x, (SIZE // 32, 32)), tl.arange(0, SIZE // 32)
-        steps = _step(x, 127.0)
+        steps = step_of(x, 127.0)
         x = tl.reshape(x * (1 / steps[:, None]), (SIZE,))
         tl.store(scales_ptr + token * (COLUMNS // 32) + index, steps, index < COLUMNS // 32)
     elif kind == tl.int8:
         x = hadamard(x * channel_scales, SIZE)
-        step = _step(x, 127.0)
+        step = step_of(x, 127.0)
         x *= 1 / step
         tl.store(scales_ptr + token, step / 8)
     elif kind == tl.float16:  # whose range is short
-        step = _step(x, 1024.0)
+        step = step_of(x, 1024.0)
         x *= 1 / step
         tl.store(scales_ptr + token, step)
     elif scales_ptr is not None:
@@ -63,14 +65,9 @@ def prepare(
         x = (x + ROUNDER).to(tl.int32, bitcast=True)
     if HALVED:
         column = column // 32 * 16 + column % 16 + column // 16 % 2 * (COLUMNS // 2)
-    tl.store(out_ptr + token * COLUMNS + column, x.to(kind), inside)
-
-
-@triton.jit
-def _step(x, steps):
-    """The largest magnitude along the last axis, over `steps`. Comparing bits keeps a NaN."""
-    peak = tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, -1).to(tl.float32, bitcast=True) / steps
-    return tl.where(peak < 1e-36, 1e-36, peak)
+    if ADDS:
+        x += tl.load(out_ptr + token * OUT_STRIDE + column, inside)
+    tl.store(out_ptr + token * OUT_STRIDE + column, x.to(kind), inside)
 
 
 @triton.jit
@@ -112,12 +109,21 @@ def _byte(plane_ptr, cell, inside, BITS: tl.constexpr):
 
 @triton.jit
 def angles(
-    positions_ptr, frequencies_ptr, scale, out_ptr, PAIRS: tl.constexpr, SIZE: tl.constexpr, OVERLAP: tl.constexpr
-):
+    positions_ptr, frequencies_ptr, scale, axes_ptr, switch, long_frequencies_ptr, out_ptr,
+    PAIRS: tl.constexpr, SIZE: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
     """One token's rotary cosines, and then its sines."""
     let_next_start(OVERLAP)
     token, pair = tl.program_id(0), tl.arange(0, SIZE)
-    angle = tl.load(positions_ptr + token).to(tl.float32) * tl.load(frequencies_ptr + pair, pair < PAIRS, 0.0)
+    position, frequencies = tl.load(positions_ptr + token), tl.load(frequencies_ptr + pair, pair < PAIRS, 0.0)
+    if long_frequencies_ptr is not None:
+        frequencies = tl.where(position >= switch, tl.load(long_frequencies_ptr + pair, pair < PAIRS, 0.0), frequencies)
+        position &= (1 << LONG_BIT) - 1
+    if axes_ptr is not None:
+        axis = tl.load(axes_ptr + pair, pair < PAIRS, 0).to(tl.int64)
+        distance = position << 63 - LONG_BIT - axis * AXIS_BITS >> 64 - AXIS_BITS
+        position = (position & (1 << LONG_BIT) - 1) + tl.where(axis > 0, distance, 0)
+    angle = position.to(tl.float32) * frequencies
     cos, sin = tl.cos(angle) * scale, tl.sin(angle) * scale
     wait_for_earlier(OVERLAP)
     tl.store(out_ptr + token * 2 * PAIRS + pair, cos, pair < PAIRS)

@@ -13,6 +13,7 @@ from lowbit.backends.gpu.kernels.primitives import (
     activate,
     as_bytes,
     as_words,
+    capped,
     dot4,
     let_next_start,
     wait_for_earlier,
@@ -41,14 +42,15 @@ def _row_terms(row_scales_ptr, bias_ptr, row):
 
 
 @triton.jit
-def _outputs(sums, token_scales, row_scales, bias, ACTIVATION: tl.constexpr, GATED: tl.constexpr):
+def _outputs(sums, token_scales, row_scales, bias, ENDING: tl.constexpr):
     """From sums [tokens, rows]."""
     y = sums.to(tl.float32) * (token_scales * row_scales[None, :]) + bias[None, :]
-    if GATED:
+    y = capped(y * ENDING.scale, ENDING.cap)
+    if ENDING.gated:
         gate, partner = tl.split(tl.reshape(y, (y.shape[0], y.shape[1] // 2, 2)))
-        y = activate(gate, ACTIVATION) * partner
+        y = activate(gate, ENDING.activation) * partner
     else:
-        y = activate(y, ACTIVATION)
+        y = activate(y, ENDING.activation)
     return y
 
 
@@ -77,7 +79,7 @@ def _dot_words(weights, x, PTX: tl.constexpr):
 @triton.jit
 def one_token(
     x_ptr, token_scales_ptr, matrix, bias_ptr, out_ptr, rows, chosen_ptr,
-    COLUMNS: tl.constexpr, CODING: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr,
+    COLUMNS: tl.constexpr, CODING: tl.constexpr, ENDING: tl.constexpr,
     OUT_STRIDE: tl.constexpr, FAN: tl.constexpr, ROWS: tl.constexpr, UNITS: tl.constexpr, PTX: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):  # fmt: skip
@@ -88,7 +90,7 @@ def one_token(
     """
     let_next_start(OVERLAP)
     tile, choice = tl.program_id(0), tl.program_id(1)
-    row = _tile_rows(tile, rows, ROWS, GATED)
+    row = _tile_rows(tile, rows, ROWS, ENDING.gated)
     if chosen_ptr is not None:
         wait_for_earlier(OVERLAP)
         row += tl.load(chosen_ptr + choice) * rows
@@ -137,9 +139,9 @@ def one_token(
             sums += x_sums * group_offsets.to(tl.float32)
         sums *= _own(token_scales_ptr, choice // FAN * (COLUMNS // 32), unit // (32 // UNIT), inside)
     token_scale = 1.0 if CODING.is_imported else tl.load(token_scales_ptr + choice // FAN)
-    y = _outputs(tl.reshape(tl.sum(sums, 0), (1, ROWS)), token_scale, row_scales, bias, ACTIVATION, GATED)
+    y = _outputs(tl.reshape(tl.sum(sums, 0), (1, ROWS)), token_scale, row_scales, bias, ENDING)
     target = out_ptr + choice * OUT_STRIDE + tile * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
-    if ADD:
+    if ENDING.adds:
         tl.atomic_add(target, y, sem="relaxed")  # the only writer, but it need not wait for a load
     else:
         tl.store(target, y.to(out_ptr.dtype.element_ty))
@@ -196,7 +198,7 @@ def _weights(low, high, scales, offsets, HALF: tl.constexpr, CODING: tl.constexp
 @triton.jit(do_not_specialize=["tokens"])
 def many_tokens(
     x_ptr, token_scales_ptr, matrix, bias_ptr, out_ptr, rows, lists_ptr, partials_ptr, arrivals_ptr, tokens,
-    COLUMNS: tl.constexpr, CODING: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr,
+    COLUMNS: tl.constexpr, CODING: tl.constexpr, ENDING: tl.constexpr,
     OUT_STRIDE: tl.constexpr, FAN: tl.constexpr, ROWS: tl.constexpr, TOKENS: tl.constexpr, DEPTH: tl.constexpr,
     SPLITS: tl.constexpr, WEIGHTS_LEFT: tl.constexpr, PRECISION: tl.constexpr, PTX: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
@@ -208,7 +210,7 @@ def many_tokens(
     let_next_start(OVERLAP)
     token_tiles, split = tl.cdiv(tokens, TOKENS), tl.program_id(1)
     tile, first = tl.program_id(0) // token_tiles, tl.program_id(0) % token_tiles * TOKENS
-    row, token = _tile_rows(tile, rows, ROWS, GATED), first + tl.arange(0, TOKENS)
+    row, token = _tile_rows(tile, rows, ROWS, ENDING.gated), first + tl.arange(0, TOKENS)
     wait_for_earlier(OVERLAP)
     if lists_ptr is not None:
         list_at = lists_ptr + tl.program_id(2) * (tokens + 1)
@@ -259,10 +261,10 @@ def many_tokens(
         else:
             total = sums
         row_scales, bias = _row_terms(matrix.row_scales, bias_ptr, row)
-        y = _outputs(total, tl.load(token_scales_ptr + token[:, None] // FAN), row_scales, bias, ACTIVATION, GATED)
+        y = _outputs(total, tl.load(token_scales_ptr + token[:, None] // FAN), row_scales, bias, ENDING)
         target = (
             out_ptr + token.to(tl.int64)[:, None] * OUT_STRIDE + tile * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
         )
-        if ADD:
+        if ENDING.adds:
             y += tl.load(target, live)
         tl.store(target, y.to(out_ptr.dtype.element_ty), live)

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it leaves the nearest integer in the low bits
+
 
 @triton.jit
 def let_next_start(OVERLAP: tl.constexpr):
@@ -84,6 +86,20 @@ def hadamard(x, SIZE: tl.constexpr):
 
 
 @triton.jit
+def step_of(x, steps):
+    """The largest magnitude along the last axis, over `steps`. Comparing bits keeps a NaN."""
+    peak = tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, -1).to(tl.float32, bitcast=True) / steps
+    return tl.where(peak < 1e-36, 1e-36, peak)
+
+
+@triton.jit
+def capped(x, CAP: tl.constexpr):
+    if CAP is not None:
+        x = tl.sigmoid(x * (2 / CAP)) * (2 * CAP) - CAP
+    return x
+
+
+@triton.jit
 def activate(x, ACTIVATION: tl.constexpr):
     if ACTIVATION == "silu":
         x = x * tl.sigmoid(x)
@@ -91,6 +107,8 @@ def activate(x, ACTIVATION: tl.constexpr):
         x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
     elif ACTIVATION == "gelu_tanh":
         x = x * tl.sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * x * x))
+    elif ACTIVATION == "quick_gelu":
+        x = x * tl.sigmoid(1.702 * x)
     elif ACTIVATION == "relu":
         x = tl.where(x < 0, 0.0, x)
     return x
