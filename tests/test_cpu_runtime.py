@@ -1,10 +1,13 @@
 """The kernel cache and the thread team."""
 
+import ctypes.util
+from types import SimpleNamespace
+
 import pytest
 import torch
 from tiny import converted, prompt
 
-from lowbit.backends.cpu import team
+from lowbit.backends.cpu import isa, pools, team
 from lowbit.backends.cpu.jit import compiler
 from lowbit.backends.cpu.jit.language import Pointer, constant, i64, ptr
 
@@ -20,7 +23,7 @@ def compile_seven(monkeypatch):
         address = compiler.compile_function(
             "seven", "", [ptr], lambda out: emitted.append(Pointer(out, i64).store(constant(7)))
         )
-        team.ctypes.CFUNCTYPE(None, team.ctypes.c_void_p)(address)(cell.data_ptr())
+        ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)(cell.data_ptr())
         assert cell.item() == 7
         return bool(emitted)
 
@@ -39,9 +42,39 @@ def test_no_writable_cache_is_needed(compile_seven, tmp_path):
     assert compile_seven(tmp_path / "file")
 
 
-def test_python_threads_stand_in_for_openmp(monkeypatch):
-    model, ids = converted()[0], prompt(2, 50)
+@pytest.mark.parametrize("runtime", ["Python threads", "LLVM's OpenMP, entered as on Windows"])
+def test_other_pools_give_the_same_logits(runtime, monkeypatch):
+    model, ids, library = converted()[0], prompt(2, 50), None
     expected = model(ids).logits
-    monkeypatch.setattr(team, "openmp_entry", lambda: None)
+    if runtime != "Python threads":
+        loaded = ctypes.CDLL(ctypes.util.find_library("omp") or pytest.skip("needs libomp"))
+        names = ("__kmpc_fork_call", "__kmpc_global_thread_num", "__kmpc_push_num_threads")
+        library = SimpleNamespace(**{name: loaded[name] for name in names})
+    monkeypatch.setattr(pools, "openmp", lambda: library)
     monkeypatch.setattr(team, "_launcher", team.cache(team._launcher.__wrapped__))
     assert torch.equal(model(ids).logits, expected)
+
+
+def test_threads_are_cut_to_the_cpus_that_the_process_may_use(monkeypatch):
+    before = torch.get_num_threads()
+    monkeypatch.setattr(pools.joblib, "cpu_count", lambda: 2)
+    try:
+        for asked, fitted in ((64, 2), (1, 1)):
+            torch.set_num_threads(asked)
+            pools.fit_threads()
+            assert torch.get_num_threads() == fitted
+    finally:
+        torch.set_num_threads(before)
+
+
+def test_amx_is_passed_over_where_the_system_denies_it(monkeypatch):
+    host = dict.fromkeys(isa.ISAS["amx"].features, True)
+    for answer in (0, -1):
+        monkeypatch.setattr(isa.amx, "_request_tiles", lambda answer=answer: answer)
+        assert isa.ISAS["amx"].is_usable(host) == (answer == 0) and isa.ISAS["avx512_bf16"].is_usable(host)
+
+
+def test_an_instruction_set_that_the_cpu_lacks_is_refused(monkeypatch):
+    monkeypatch.setenv("LOWBIT_ISA", next(name for name in isa.ISAS if name not in isa.supported()))
+    with pytest.raises(ValueError, match="this CPU lacks it"):
+        converted()

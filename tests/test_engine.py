@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from backends_under_test import NAMES, backend_named, reference_for
+from backends_under_test import HAS_CARD, NAMES, backend_named, reference_for
 from tiny import error
 
 from lowbit import formats
@@ -47,7 +47,7 @@ def engine_for(
     frequencies = torch.logspace(0, -3, pairs or head_dim // 2, device=device)
     extras = {
         "axes": {"axes": torch.arange(len(frequencies), dtype=torch.int32, device=device) % 3},
-        "switch": {"switch": 200, "long_frequencies": frequencies / 3, "adjacent": True},
+        "switch": {"switch": 50, "long_frequencies": frequencies / 3, "adjacent": True},
     }
     rotary = Rotary(frequencies, 1.1, **extras.get(rotary, {}))
 
@@ -102,7 +102,7 @@ def pieces(engine, x, sizes):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_steps_match_the_reference(name, shape):
     backend, x = backend_named(name), torch.randn(300, WIDTH)
-    results = []
+    results, prompt = [], 80 if "gpu" in name and not HAS_CARD else 290  # the interpreter is slow
     for engine in (engine_for(b, **SHAPES[shape]) for b in (backend, reference_for(backend))):
         long, short = Sequence(engine.pool), Sequence(engine.pool)
         marked = {
@@ -112,7 +112,7 @@ def test_steps_match_the_reference(name, shape):
         padded = Span(short, [3, marked.get(shape, 4), 5, 6], [True, False, True, False])
         results.append(
             [
-                feed(engine, [long, short], [x[:290], x[290:293]]),
+                feed(engine, [long, short], [x[:prompt], x[290:293]]),
                 engine.hidden_states([padded], x[:4].to(backend.device)),
                 feed(engine, [short, long], [x[293:294], x[294:299]]),
                 engine.logits([Span(long, [295]), Span(short, [9])], torch.tensor([89, 4], device=backend.device)),

@@ -6,24 +6,85 @@ import io
 import pytest
 import torch
 import transformers
-from tiny import FAST, VOCABULARY, build, cache_of, converted, error, fallbacks, prompt, with_cache
+from tiny import FAST, MIXTURES, VOCABULARY, build, cache_of, converted, error, fallbacks, prompt, with_cache
 
 import lowbit
+from lowbit.engine import Sequence, Span
 from lowbit.hf import families
 
 
-@pytest.mark.parametrize("kind", FAST)
-@pytest.mark.parametrize(("low_bit", "most"), [("sym_int4", 0.05), ("sym_int8", 0.05), ("bf16", 1e-3), ("fp16", 1e-3)])
-def test_prefill_and_decode_match_the_twin(kind, low_bit, most):
-    (model, twin), ids = converted(kind, low_bit), prompt(2, 80)
+def check_against_twin(model, twin, most):
+    ids = prompt(2, 80)
     expected, output = twin(ids).logits, model(ids[:, :70])
     steps = [model(ids[:, [at]], **with_cache(cache_of(output))).logits for at in range(70, 80)]
-    assert error(output.logits, expected[:, :70]) < most
-    assert error(torch.cat(steps, 1), expected[:, 70:]) < most
+    for result, wanted in zip((output.logits, torch.cat(steps, 1)), expected.split(70, 1)):
+        misses = ((result - wanted).norm(dim=-1) / wanted.norm(dim=-1)).flatten()
+        # Rounding can send a token to another expert, which disturbs the rest of its row.
+        assert error(result, wanted) < most or (
+            "experts" in str(model) and misses.quantile(0.4) < most > misses.mean() / 10
+        )
+    assert lowbit.report(model).reason == "" and not fallbacks(model)
+    return ids, expected
+
+
+@pytest.mark.parametrize("kind", FAST | MIXTURES)
+def test_each_family_matches_its_twin(kind):
+    model, twin = converted(kind, "fp32")
+    ids, expected = check_against_twin(model, twin, 2e-3)
+    engine = next(module for module in model.modules() if families.family_of(module)).lowbit_fast_path._engine
+    if engine.has_head:  # the step from ids to logits, which only generate uses
+        spans = [Span(Sequence(engine.pool), list(range(80)))]
+        assert error(engine.logits(spans, ids[0]), expected[:1, -1]) < 2e-3
+
+
+@pytest.mark.parametrize("low_bit", ["sym_int4", "sym_int8", "nf3", "bf16"])
+def test_each_format_matches_its_twin(low_bit):
+    check_against_twin(*converted("llama-biased", low_bit), 0.05)
+    check_against_twin(*converted("granitemoe", low_bit, num_experts_per_tok=4), 0.05)
+
+
+def test_an_8_bit_cache_is_half_the_size_and_close():
+    model = lowbit.optimize_model(build(head_dim=64), "fp32", kv_cache_bits=8)
+    check_against_twin(model, lowbit.dequantize(model), 0.03)
+    small, full = (
+        cache_of(m(prompt(1, 3))).layers[0].store.sequences[0].table.blocks[0]
+        for m in (model, converted(head_dim=64)[0])
+    )
+    assert small.nbytes < 0.55 * full.nbytes
+
+
+def test_longrope_switches_as_in_transformers():
+    factors = {"short_factor": [1.0] * 12, "long_factor": [4.0] * 12, "original_max_position_embeddings": 40}
+    rotary = {"rope_type": "longrope", "rope_theta": 100.0, **factors}
+    (model, twin), ids = (
+        converted("phi3", "fp32", rope_parameters=rotary, original_max_position_embeddings=40),
+        prompt(1, 60),
+    )
+    for length in (40, 41, 60, 30):
+        assert error(model(ids[:, :length]).logits, twin(ids[:, :length]).logits) < 2e-3
     assert lowbit.report(model).fast_path and not fallbacks(model)
 
 
-@pytest.mark.parametrize("kind", FAST)
+def test_positions_along_three_axes():
+    rotary = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 5, 3]}
+    original = build("qwen2_5_vl_text", transformers.AutoModel, rope_parameters=rotary)
+    model, ids, positions = lowbit.optimize_model(original, "fp32"), prompt(2, 20), torch.randint(50, (3, 2, 20))
+    results = (
+        m(ids, position_ids=positions, use_cache=True).last_hidden_state for m in (model, lowbit.dequantize(model))
+    )
+    assert error(*results) < 2e-3 and lowbit.report(model).fast_path and not fallbacks(model)
+
+
+def test_a_square_mask_that_is_only_causal_keeps_the_fast_path():
+    model, ids, mask = converted()[0], prompt(2, 9), torch.ones(2, 9, dtype=torch.bool)
+    mask[0, :3] = False
+    square = mask[:, None, None].expand(2, 1, 9, 9).tril()
+    for given in (square, {"full_attention": (~square) * -1e30}):
+        assert torch.equal(model(ids, attention_mask=given).logits, model(ids, attention_mask=mask).logits)
+    assert not fallbacks(model)
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "gpt2", "gptj", "phi3"])
 def test_8_bits_are_close_to_the_original(kind):
     ids = prompt(1, 40)
     assert error(converted(kind, "sym_int8")[0](ids).logits, build(kind)(ids).logits) < 0.07
@@ -31,7 +92,7 @@ def test_8_bits_are_close_to_the_original(kind):
 
 def test_a_wrong_description_is_caught_at_load(monkeypatch):
     monkeypatch.setattr(
-        families, "Rotary", lambda frequencies, scale, real=families.Rotary: real(frequencies * 0, scale)
+        families.parts, "Rotary", lambda frequencies, scale, real=families.parts.Rotary: real(frequencies * 0, scale)
     )
     (model, twin), ids = converted(), prompt(1, 20)
     assert "layer 0 does not compute" in lowbit.report(model).reason

@@ -16,7 +16,7 @@ import torch
 from lowbit import __version__, backends, formats
 from lowbit.backends.cpu import isa
 from lowbit.backends.cpu.jit.compiler import cache_folder
-from lowbit.backends.cpu.team import openmp_entry
+from lowbit.backends.cpu.pools import openmp
 from lowbit.backends.operations import Linear
 from lowbit.backends.reference import ReferenceBackend
 from lowbit.formats import transform
@@ -50,7 +50,7 @@ def _versions() -> str:
 
 
 def _threads() -> str:
-    pool = "torch's OpenMP runtime" if openmp_entry() else "Python threads, as torch's OpenMP runtime was not found"
+    pool = "torch's OpenMP runtime" if openmp() else "Python threads, as torch's OpenMP runtime was not found"
     return f"{torch.get_num_threads()}, from {pool}"
 
 

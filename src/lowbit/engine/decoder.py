@@ -66,7 +66,7 @@ class Layer:
 
         if not self.is_parallel:
             x = add(x, attended, self.attention_out, self.output_norms[0])
-        hidden = self.mlp_in and ops.linear(x, self.mlp_in, self.mlp_norm)
+        hidden = ops.linear(x, self.mlp_in, self.mlp_norm) if self.mlp_in else None
         if self.is_parallel:
             x = add(x, attended, self.attention_out, self.output_norms[0])
         if self.mixture:

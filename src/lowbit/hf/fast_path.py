@@ -25,7 +25,9 @@ class Watch:
         inner = [*list(root.modules())[1:], *others]
         modules = [root, *inner]
         self._children = [module._modules for module in modules if module._modules]
-        self._tensors = [held for module in modules for held in (module._parameters, module._buffers) if held]
+        # The stock forward rewrites LongRoPE's buffer, which the step does not read.
+        steady = [module for module in modules if getattr(module, "rope_type", None) != "longrope"]
+        self._tensors = [held for module in steady for held in (module._parameters, module._buffers) if held]
         self._storages = [module.storage for module in inner if isinstance(module, PackedWeight)]
         called = [module for module in inner if not isinstance(module, PackedWeight)]
         self._attributes = [vars(module) for module in called]
@@ -124,12 +126,16 @@ def _record(stack: Any, head: nn.Module | None, stock_forward: Callable) -> Engi
         probe.check(decoder, backend, stack, layers, stock_forward)
 
     embedding = stack.get_input_embeddings()
-    table = packed(embedding) if type(embedding) is nn.Embedding else None
+    is_plain = type(embedding) is nn.Embedding or type(embedding).__name__.endswith("TextScaledWordEmbedding")
+    table = packed(embedding) if is_plain else None
     output = packed(head) if type(head) is nn.Linear else None
     if output and output.storage.backend is backend:
         is_inside = table is not None and table.storage.backend is backend and output.shape[0] <= table.shape[0]
         decoder = replace(
-            decoder, head=families.read_linear(head), embedding=table.storage.matrix if table and is_inside else None
+            decoder,
+            head=family.adjust_head(families.read_linear(head), stack.config),
+            embedding=table.storage.matrix if table and is_inside else None,
+            embedding_scale=float(getattr(embedding, "embed_scale", 1)),
         )
     engine = Engine(decoder, backend)
     engine.warm_up()

@@ -5,17 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import DynamicCache
-from transformers.modeling_outputs import BaseModelOutputWithPast, BaseModelOutputWithPastAndCrossAttentions
+from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from lowbit.engine import Engine, Span
 from lowbit.hf import cache as paged
-from lowbit.hf.families import Unsupported
-from lowbit.hf.limits import check_positions, check_prompt
+from lowbit.hf.families import Unsupported, family_of
+from lowbit.hf.limits import check_prompt
+from lowbit.hf.positions import read_positions
 
 PREFILL = (
     "lowbit_prefill"  # with this keyword, our loop passes the engine that it has checked, and wants only the last state
 )
 CACHE_NAME = "cache" if "cache" in BaseModelOutputWithPast.__dataclass_fields__ else "past_key_values"
+OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
 UNDERSTOOD = {
     *("input_ids", "inputs_embeds", "attention_mask", "position_ids", "cache", "past_key_values", "use_cache"),
     *("return_dict", "num_items_in_batch", PREFILL),
@@ -25,7 +27,7 @@ UNDERSTOOD = {
 def forward(stack: Any, engine: Engine, arguments: dict[str, Any]) -> Any:
     """Raises `Unsupported`, before changing anything, for a call that needs the stock modules."""
     config = stack.config
-    wanted = {"output_attentions": config.output_attentions, "output_hidden_states": config.output_hidden_states}
+    wanted = {name: getattr(config, name, False) for name in OUTPUTS}
     for name, value in (wanted | {name: value for name, value in arguments.items() if value is not None}).items():
         if name not in UNDERSTOOD and (value is not False or name == "is_causal"):
             raise Unsupported(f"the call asked for {name}")
@@ -38,11 +40,20 @@ def forward(stack: Any, engine: Engine, arguments: dict[str, Any]) -> Any:
     cache = DynamicCache() if cache is None else cache
     paged.check_kind(cache)
     past = cache.get_seq_length()
-    mask = _mask(arguments.get("attention_mask"), rows, past + length)
-    positions = _positions(arguments.get("position_ids"), rows, past, length)
-    check_positions(config, engine.decoder, int(positions.min()), int(positions.max()), is_prompt=not past)
-    if not has_cache and arguments.get("attention_mask") is None and (positions.diff() != 1).any():
-        raise Unsupported("the positions describe several sequences packed into one row")
+    mask, family = _mask(arguments.get("attention_mask"), rows, past, length), family_of(stack)
+    assert family is not None
+    positions = arguments.get("position_ids")
+    if positions is None:
+        counted = (
+            (mask.cumsum(1) - 1).clamp_min(0)
+            if family.counts_positions
+            else torch.arange(past + length, device="cpu")[None]
+        )
+        positions = counted[:, past:]
+    may_be_packed = not has_cache and arguments.get("attention_mask") is None
+    positions, next_positions = read_positions(
+        config, engine.decoder, positions, (rows, length), not past, may_be_packed
+    )
     started = mask.cummax(1).values  # padding on the left attends to nothing, and is left out
     windows = [layer.attention.window for layer in engine.decoder.layers if layer.attention.window]
     if windows and mask.shape[1] > min(windows) and (started != mask).any():
@@ -51,10 +62,9 @@ def forward(stack: Any, engine: Engine, arguments: dict[str, Any]) -> Any:
     store = paged.attach(cache, engine.pool, mask[:, :past], embeddings.dtype)
     last_only = PREFILL in arguments
     hidden = _run(engine, store, embeddings, positions, mask[:, past:], started[:, past:], last_only)
-    store.mask, store.next_positions = mask, (positions[:, -1] + 1).tolist()
+    store.mask, store.next_positions = mask, next_positions
 
-    kind = BaseModelOutputWithPastAndCrossAttentions if config.model_type == "gpt2" else BaseModelOutputWithPast
-    output = kind(last_hidden_state=hidden, **{CACHE_NAME: cache if has_cache else None})
+    output = family.output(last_hidden_state=hidden, **{CACHE_NAME: cache if has_cache else None})
     return_dict = config.return_dict if arguments.get("return_dict") is None else arguments["return_dict"]
     return output if return_dict else output.to_tuple()
 
@@ -79,20 +89,20 @@ def _embeddings(stack: Any, engine: Engine, ids: Tensor | None, given: Tensor | 
     return given.detach().to(stack.dtype)
 
 
-def _mask(given: Any, rows: int, columns: int) -> Tensor:
+def _mask(given: Any, rows: int, past: int, length: int) -> Tensor:
+    """Which columns hold a token. A caller may have built a square mask, or one for each type of layer."""
+    given, columns = given.get("full_attention", ...) if isinstance(given, dict) else given, past + length
     if given is None:
         return torch.ones((rows, columns), dtype=torch.bool, device="cpu")
+    if isinstance(given, Tensor) and given.shape == (rows, 1, length, columns):
+        allowed = given[:, 0] == 0 if given.is_floating_point() else given[:, 0].bool()
+        causal = allowed[:, -1:].expand_as(allowed).tril(past)
+        is_blunt = not given.is_floating_point() or (allowed | (given[:, 0] < -1e4)).all()
+        if is_blunt and ((allowed == causal) | ~causal.any(-1, keepdim=True)).all():
+            given = allowed[:, -1]
     if not isinstance(given, Tensor) or given.shape != (rows, columns):
-        raise Unsupported("the attention mask is not [batch, past and new tokens]")
+        raise Unsupported("the attention mask is more than causal attention with padding")
     return given.to("cpu", torch.bool, copy=True)
-
-
-def _positions(given: Tensor | None, rows: int, past: int, length: int) -> Tensor:
-    if given is None:
-        return torch.arange(past, past + length, device="cpu").expand(rows, length)
-    if given.shape not in ((rows, length), (1, length)) or given.is_floating_point():
-        raise Unsupported("position_ids is not whole numbers of shape [batch, length]")
-    return given.cpu().expand(rows, length)
 
 
 def _run(

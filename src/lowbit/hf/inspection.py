@@ -62,7 +62,7 @@ def _reason(model: nn.Module, conversion: Conversion | None) -> str:
         return "the model has not been converted; call lowbit.optimize_model"
     if not conversion.fast_path:
         return "it was turned off"
-    return f"it covers {', '.join(families.FAMILIES)}, and {type(model).__name__} holds none of them"
+    return f"{type(model).__name__} holds none of the {len(families.FAMILIES)} kinds of decoder that it covers"
 
 
 def _notes(model: nn.Module, conversion: Conversion | None, weights: dict[str, PackedWeight]) -> list[str]:
@@ -118,7 +118,7 @@ def token_cost(model: nn.Module) -> TokenCost:
     for _, owner, _, view in views(model):
         if isinstance(view.source, PackedWeight) and not isinstance(owner, nn.Embedding):
             weight = view.source
-            used = getattr(owner.config, "num_experts_per_tok", len(view)) if view.ndim == 3 else 1
+            used = getattr(getattr(owner, "config", None), "num_experts_per_tok", len(view)) if view.ndim == 3 else 1
             size += used * weight.storage.parts[weight.part_indices[0]].matrix.nbytes
             operations += 0 if owner is head else 2 * used * weight.shape[-2] * weight.shape[-1]
     return TokenCost(operations, size)

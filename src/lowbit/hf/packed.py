@@ -177,7 +177,7 @@ def install(owner: nn.Module, name: str, source: Source, flipped: bool) -> None:
     """Put a view of `source` in place of the parameter `name`."""
     owner._parameters.pop(name, None)
     vars(owner)[name] = WeightView(source, flipped)
-    if len(source.shape) == 3:
+    if len(source.shape) == 3 and hasattr(owner, "config"):
         owner.config._experts_implementation = "eager"  # type: ignore[union-attr]  # one matmul per expert
     if isinstance(source, PackedWeight):
         owner.add_module(name + SUFFIX, source)
@@ -199,8 +199,8 @@ def views(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, WeightView]]:
                 yield path, module, name, value
 
 
-def packed(module: nn.Module) -> PackedWeight | None:
-    source = getattr(vars(module).get("weight"), "source", None)
+def packed(module: nn.Module, name: str = "weight") -> PackedWeight | None:
+    source = getattr(vars(module).get(name), "source", None)
     return source if isinstance(source, PackedWeight) else None
 
 

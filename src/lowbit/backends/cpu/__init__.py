@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lowbit.backends.base import Backend, Limits, Program, Step
-from lowbit.backends.cpu import calls, limits
+from lowbit.backends.cpu import calls, limits, pools
 from lowbit.backends.cpu.blocks import Record
 from lowbit.backends.cpu.calls import Rows
 from lowbit.backends.cpu.isa import Isa
@@ -30,6 +30,7 @@ class CpuBackend(Backend):
         super().__init__(torch.device("cpu"))
         self.isa, self.name = isa, f"cpu ({isa.name})"
         self._weights, self._blocks = Arena(), Arena()
+        pools.fit_threads()
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return self._weights.zeros(shape, dtype)

@@ -153,7 +153,7 @@ class Recorder:
         lengths = dict.fromkeys(("chosen", "row_of", "token_of"), most)
         lengths |= {"row_count": 1, "runs": 1 + RUN_WORDS * experts.most_runs(mixture.experts, most)}
         lists = {name: self._temporary(name, (length,), torch.int64) for name, length in lengths.items()}
-        common = {
+        common: dict = {
             "count": x.count,
             "top_k": mixture.top_k,
             "weights": self._temporary("weights", (most,), torch.float32),

@@ -1,16 +1,15 @@
 """Run a list of kernel calls as one native call, in one parallel region."""
 
-import ctypes
 import struct
 import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
 import torch
 from llvmlite import ir
 
+from lowbit.backends.cpu import pools
 from lowbit.backends.cpu.jit.compiler import compile_function
 from lowbit.backends.cpu.jit.kernel import COUNTER_STRIDE, Call
 from lowbit.backends.cpu.jit.language import CACHE_LINE, Pointer, call_address, constant, i8, i64, loop, ptr
@@ -40,28 +39,12 @@ def _emit_worker(plan: ir.Value) -> None:
 
 
 @cache
-def openmp_entry() -> Callable[..., None] | None:
-    """The way into the OpenMP runtime that torch has loaded. With a pool of our own, the two would spin in turn."""
-    entry = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-    if entry is not None:
-        entry.argtypes, entry.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
-    return entry
-
-
-@cache
-def _launcher() -> Callable[[int, int], None]:
-    address, entry = compile_function("worker", "", [ptr], _emit_worker), openmp_entry()
-    if entry is not None:
-        return lambda plan, threads: entry(address, plan, threads, 0)
-    worker, pool = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address), ThreadPoolExecutor(thread_name_prefix="lowbit")
-
-    def launch(plan: int, threads: int) -> None:
-        helpers = [pool.submit(worker, plan) for _ in range(threads - 1)]
-        worker(plan)
-        for helper in helpers:
-            helper.result()
-
-    return launch
+def _launcher() -> pools.Launch:
+    # Intel's runtime passes two arguments of its own first.
+    skipped = 2 * pools.passes_thread_numbers()
+    return pools.launcher(
+        compile_function(f"worker {skipped}", "", [ptr] * (skipped + 1), lambda *given: _emit_worker(given[-1]))
+    )
 
 
 class Plan:

@@ -1,12 +1,13 @@
 """AVX2: Intel from Haswell, AMD from Zen."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from lowbit.backends.cpu.isa.generic import Isa, Tile
 from lowbit.backends.cpu.jit.language import (
     Value,
+    by_parts,
     call,
-    concatenate,
     constant,
     f16,
     f32,
@@ -18,11 +19,7 @@ from lowbit.backends.cpu.jit.language import (
     void,
 )
 
-
-def by_halves(name: str, result: object, *arguments: Value) -> Value:
-    """Apply a 256-bit intrinsic to both halves of 512-bit values."""
-    halves = (argument.split((argument.lanes or 0) // 2) for argument in arguments)
-    return concatenate([call(name, result, *half) for half in zip(*halves)])
+by_halves = partial(by_parts, 2)
 
 
 class Avx2(Isa):

@@ -1,6 +1,6 @@
 """Portable vector code for any CPU, and the base of every other instruction set."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -35,10 +35,9 @@ class Isa:
     multiplies_bfloat16 = False  # whether `dot_bfloat16` exists
     matrix_tile: Tile | None = None  # of `multiply_matrices`, if that exists
 
-    @property
-    def is_permitted(self) -> bool:
-        """Whether the operating system lets this process use it."""
-        return True
+    def is_usable(self, host: Mapping[str, bool]) -> bool:
+        """Given the features that LLVM has found in this CPU."""
+        return all(host.get(feature) for feature in self.features)
 
     @property
     def target_features(self) -> str:

@@ -31,10 +31,10 @@ def compile_function(key: str, features: str, arguments: Sequence[ir.Type], emit
     name = "lowbit_" + hashlib.sha256(f"{_source_digest()} {features} {key}".encode()).hexdigest()[:32]
     with _lock:
         if name not in _loaded:
-            machine, path = _target_machine(features), cache_folder() / name
+            machine, path = target_machine(features, llvm.get_process_triple()), cache_folder() / name
             code = _read(path)
             if code is None:
-                code = machine.emit_object(_optimized(name, arguments, emit, machine))
+                code = object_code(name, arguments, emit, machine)
                 _write(path, code)
             engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
             engine.add_object_file(llvm.ObjectFileRef.from_data(code))
@@ -53,17 +53,16 @@ def _source_digest() -> str:
     return digest.hexdigest()
 
 
-def _target_machine(features: str) -> llvm.TargetMachine:
+def target_machine(features: str, triple: str) -> llvm.TargetMachine:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     llvm.initialize_native_asmparser()
-    target = llvm.Target.from_triple(llvm.get_process_triple())
-    return target.create_target_machine(features=features, opt=3, jit=True)
+    return llvm.Target.from_triple(triple).create_target_machine(features=features, opt=3, jit=True)
 
 
-def _optimized(
+def object_code(
     name: str, arguments: Sequence[ir.Type], emit: Callable[..., None], machine: llvm.TargetMachine
-) -> llvm.ModuleRef:
+) -> bytes:
     module = ir.Module()
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     function = ir.Function(module, ir.FunctionType(void, arguments), name)
@@ -85,7 +84,7 @@ def _optimized(
     passes.add_simplify_cfg_pass()
     passes.add_loop_rotate_pass()
     passes.run(parsed, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=2)))
-    return parsed
+    return machine.emit_object(parsed)
 
 
 def _read(path: Path) -> bytes | None:

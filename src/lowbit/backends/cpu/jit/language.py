@@ -28,8 +28,18 @@ def vector(element: ir.Type, lanes: int | None = LANES) -> ir.Type:
     return element if lanes is None else ir.VectorType(element, lanes)
 
 
+class _BrainFloat(ir.HalfType):
+    """Only for an intrinsic's signature. llvmlite has no such type."""
+
+    def __str__(self) -> str:
+        return "bfloat"
+
+
+bf16 = object.__new__(_BrainFloat)
+
+
 def _bits(element: ir.Type) -> int:
-    return element.width if isinstance(element, ir.IntType) else 16 if element == f16 else 32
+    return element.width if isinstance(element, ir.IntType) else 16 if isinstance(element, ir.HalfType) else 32
 
 
 class Value:
@@ -289,6 +299,12 @@ def call(name: str, result: ir.Type, *arguments: Value | Pointer) -> Value:
         builder.module, ir.FunctionType(result, [value.type for value in values]), name
     )
     return Value(builder.call(function, values))
+
+
+def by_parts(parts: int, name: str, result: ir.Type, *arguments: Value) -> Value:
+    """Apply an intrinsic for narrower registers to each of that many parts of the arguments."""
+    pieces = (argument.split((argument.lanes or 0) // parts) for argument in arguments)
+    return concatenate([call(name, result, *piece) for piece in zip(*pieces)])
 
 
 def call_address(address: Pointer, *arguments: Value | Pointer) -> None:

@@ -150,7 +150,7 @@ def add_block(isa: Isa, rows: Rows, states: State, record: Pointer, upcoming: Po
             log = fma(dots.to(f32), scales, exponents)
         (logs + row * BLOCK_SIZE + column).store(log)
 
-    keys = (start.view(layout.element) for start in (record, upcoming))
+    keys = record.view(layout.element), upcoming.view(layout.element)
     Products(isa, rows.queries, heads.query_words, *keys, layout.width // 2, BLOCK_SIZE, score).run(rows)
 
     is_edge = (rows.slots_seen(rows.count - 1)[0] > first_slot) | (
@@ -182,7 +182,7 @@ def add_block(isa: Isa, rows: Rows, states: State, record: Pointer, upcoming: Po
     def accumulate(row: Value, column: Value, sums: Value) -> None:
         _blend(states[row].start + column, keeps[row], sums.to(f32), gains[row])
 
-    values = ((start + layout.values).view(layout.element) for start in (record, upcoming))
+    values = (record + layout.values).view(layout.element), (upcoming + layout.values).view(layout.element)
     Products(isa, weights, BLOCK_SIZE // 2, *values, filled_pairs, layout.width, accumulate).run(rows)
 
 

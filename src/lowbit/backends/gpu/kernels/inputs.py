@@ -7,6 +7,7 @@ from lowbit.backends import operations
 from lowbit.backends.gpu.kernels.decode import heights, levels
 from lowbit.backends.gpu.kernels.primitives import ROUNDER, hadamard, let_next_start, step_of, wait_for_earlier
 
+LONG = tl.constexpr(operations.LONG)
 LONG_BIT, AXIS_BITS = tl.constexpr(operations.LONG_BIT), tl.constexpr(operations.AXIS_BITS)
 
 
@@ -118,11 +119,11 @@ def angles(
     position, frequencies = tl.load(positions_ptr + token), tl.load(frequencies_ptr + pair, pair < PAIRS, 0.0)
     if long_frequencies_ptr is not None:
         frequencies = tl.where(position >= switch, tl.load(long_frequencies_ptr + pair, pair < PAIRS, 0.0), frequencies)
-        position &= (1 << LONG_BIT) - 1
+        position %= LONG
     if axes_ptr is not None:
         axis = tl.load(axes_ptr + pair, pair < PAIRS, 0).to(tl.int64)
         distance = position << 63 - LONG_BIT - axis * AXIS_BITS >> 64 - AXIS_BITS
-        position = (position & (1 << LONG_BIT) - 1) + tl.where(axis > 0, distance, 0)
+        position = (position & LONG - 1) + tl.where(axis > 0, distance, 0)
     angle = position.to(tl.float32) * frequencies
     cos, sin = tl.cos(angle) * scale, tl.sin(angle) * scale
     wait_for_earlier(OVERLAP)
