@@ -1,7 +1,7 @@
 """Run plans under qemu-user, as another CPU.
 
-Each plan becomes a small program. It maps a copy of the memory that the plan can reach, at the same addresses, and calls
-the kernels in turn on one thread. What it changed is then copied back.
+Each plan becomes a small program. It maps a copy of the memory that the plan can reach, at the same addresses, and
+calls the kernels in turn on one thread. What it changed is then copied back.
 """
 
 import ctypes

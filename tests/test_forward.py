@@ -20,9 +20,8 @@ def check_against_twin(model, twin, most):
     for result, wanted in zip((output.logits, torch.cat(steps, 1)), expected.split(70, 1)):
         misses = ((result - wanted).norm(dim=-1) / wanted.norm(dim=-1)).flatten()
         # Rounding can send a token to another expert, which disturbs the rest of its row.
-        assert error(result, wanted) < most or (
-            "experts" in str(model) and misses.quantile(0.4) < most > misses.mean() / 10
-        )
+        is_one_row = "experts" in str(model) and misses.quantile(0.4) < most and misses.mean() < 10 * most
+        assert error(result, wanted) < most or is_one_row
     assert lowbit.report(model).reason == "" and not fallbacks(model)
     return ids, expected
 

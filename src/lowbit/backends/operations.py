@@ -37,7 +37,7 @@ class Norm:
 
 @dataclass(frozen=True, eq=False)
 class Linear:
-    """`(matrix @ x + bias) * scale`, then the activation. When `gated`, the activated first half multiplies the second."""
+    """`(matrix @ x + bias) * scale`, activated. When `gated`, the activated first half multiplies the second."""
 
     matrix: Matrix
     bias: Tensor | None = None  # float32 [matrix.rows]
@@ -58,7 +58,7 @@ class Linear:
 
 @dataclass(frozen=True, eq=False)
 class Mixture:
-    """Each token goes to the `top_k` experts that the router likes best. The parts of `up` and `down` are the experts."""
+    """Each token goes to the router's `top_k` best experts, which are the parts of `up` and `down`."""
 
     router: Linear  # a row for each expert, and perhaps one more, whose sigmoid weighs the shared expert
     top_k: int

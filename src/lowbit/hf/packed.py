@@ -131,7 +131,9 @@ class PackedWeight(nn.Module):
                 name: _pad_rows(tensor[place * rows : (place + 1) * rows]) if name in Matrix.ROW_FIELDS else tensor
                 for name, tensor in tensors.items()
             }
-            self.storage.backend.pack_into(replace(target, **fields), target)
+            portable = replace(target, **fields)
+            formats.check(portable)
+            self.storage.backend.pack_into(portable, target)
 
     def _save_to_state_dict(self, destination: dict, prefix: str, keep_vars: bool) -> None:
         destination.update({prefix + name: tensor for name, tensor in self.portable_tensors().items()})

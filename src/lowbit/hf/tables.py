@@ -7,12 +7,17 @@ from typing import Any
 import torch
 from torch import nn
 
+from lowbit import formats
+from lowbit.formats.transform import random_signs
 from lowbit.hf.packed import PackedWeight, Storage, install, packed, uninstall, views
 
 
 @contextmanager
 def in_float(model: Any) -> Iterator[None]:
-    """Within this, the tables are float parameters. Rows that are left as they were get their old codes back."""
+    """Within this, the tables are float parameters. Rows that are left as they were get their old codes back.
+
+    A table in another tool's format is rounded anew, to 8 bits.
+    """
     before = [packed(table) if table is not None else None for table in _tables(model)]
     floats = {weight: nn.Parameter(weight.dequantize(), False) for weight in before if weight is not None}
     for _, owner, name, view in list(views(model)):
@@ -25,9 +30,11 @@ def in_float(model: Any) -> Iterator[None]:
             parameter = table._parameters.get("weight") if old is not None else None
             if old is None or parameter is None:
                 continue
-            backend = old.storage.backend
+            backend, format, scales = old.storage.backend, old.format, old.storage.matrix.channel_scales
+            if format.is_imported:
+                format, scales = formats.for_tables(format), random_signs(parameter.shape[1], backend.device)
             with torch.inference_mode(False):
-                matrix = backend.quantize([parameter.data], old.format, old.storage.matrix.channel_scales)
+                matrix = backend.quantize([parameter.data], format, scales)
             new = PackedWeight(Storage(matrix, backend), 0, old.dtype, old.calibrated)
             new.stays_on_cpu, new.output_device = old.stays_on_cpu, old.output_device
             for owner in [module for module in model.modules() if module._parameters.get("weight") is parameter]:

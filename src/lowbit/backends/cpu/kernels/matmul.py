@@ -189,9 +189,7 @@ class Strip:
     def prefetch_next(self, turn: Value, step: Value) -> None:
         """Fetch half of the strip that follows this one."""
         for slot in (turn % 2 * 2, turn % 2 * 2 + 1):
-            for places in self.stored(slot, STRIP // 2 if self.variant.gated else STRIP).panel.words(step):
-                for place in places:
-                    place.prefetch(level=2)
+            self.stored(slot, STRIP // 2 if self.variant.gated else STRIP).prefetch(step, ahead=False)
 
     def in_registers(self, first: Value, stop: Value, height: int, kind: Pass) -> None:
         """In tiles of `height` rows and as many panels as the registers hold."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from lowbit.backends.cpu.isa.generic import Grid
-from lowbit.backends.cpu.jit.language import CACHE_LINE, LANES, Pointer, Value, constant, i8
+from lowbit.backends.cpu.jit.language import LANES, Pointer, Value, constant, i8
 from lowbit.backends.cpu.kernels.panels import Panel, Vectors
 from lowbit.backends.cpu.kernels.products import Product
 
@@ -46,19 +46,19 @@ class Stored:
         """Of a format that needs no decoding."""
         return Grid(self.panel.words(constant(0))[0][0], LANES)
 
-    def prefetch(self, step: Value) -> None:
+    def prefetch(self, step: Value, ahead: bool) -> None:
+        """That step's bytes, or those that lie well in front of them."""
         panel, format = self.panel, self.panel.format
         for places, bits in zip(panel.words(step), format.planes):
             for place in places:
-                (place.view(i8) + PREFETCH_BYTES * min(bits, 4) // 4).prefetch()
-        for terms in (panel.matrix.group_scales, panel.matrix.group_offsets)[
-            : bool(format.group_size) + format.has_offsets
-        ]:
-            (panel.group(terms, step).view(i8) + (8 if format.is_imported else 4) * CACHE_LINE).prefetch()
+                (place.view(i8) + ahead * PREFETCH_BYTES * min(bits, 4) // 4).prefetch()
+        count = bool(format.group_size) + format.has_offsets
+        for terms in (panel.matrix.group_scales, panel.matrix.group_offsets)[:count]:
+            (panel.group(terms, step).view(i8) + ahead * PREFETCH_BYTES // (4 if format.is_imported else 8)).prefetch()
 
     def vectors(self, step: Value) -> Vectors:
         if self.streams:
-            self.prefetch(step)
+            self.prefetch(step, ahead=True)
         for word, vector in self.product.decode(self.panel, step):
             if self.copy:
                 self.copy.place(step, word).store(vector)

@@ -1,4 +1,4 @@
-"""Send tokens to their experts, and add up what comes back. Choice `token * TOP_K + i` is a token's i-th best expert."""
+"""Send tokens to their experts, and add up what comes back. Choice `token * TOP_K + i` is a token's i-th best."""
 
 import triton
 import triton.language as tl
