@@ -16,7 +16,7 @@ from torch.nn.functional import gelu, interpolate, linear, silu
 
 import lowbit.models
 
-EXPERTS = {"n_routed_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
+EXPERTS = {"n_routed_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 GREEDY = {"max_new_tokens": 5, "min_new_tokens": 5, "return_dict_in_generate": True, "output_logits": True}
 
 

@@ -29,7 +29,7 @@ def tokenizer(**options):
 
 
 def phi3_v(**changes):
-    model = build("phi3_v", tower=TOWER, **{"max_position_embeddings": 2000} | changes)
+    model = build("phi3_v", tower=TOWER, intermediate_size=128, **{"max_position_embeddings": 2000} | changes)
     return model, Phi3VProcessor(Phi3VImageProcessor(num_crops=2), tokenizer(pad_token="w0"))
 
 

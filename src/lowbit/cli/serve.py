@@ -33,7 +33,7 @@ def load_service(arguments: Namespace) -> "Service":
     from lowbit.serve.service import Service
 
     set_up(arguments)
-    model = load_model(arguments)
+    model = load_model(arguments, with_images=None)
     load_processor = AutoProcessor.from_pretrained if "image" in model.input_modalities else load_tokenizer
     processor = load_processor(arguments.model, trust_remote_code=arguments.trust_remote_code)
     return Service(model, processor, arguments.name or arguments.model, settings_of(arguments))

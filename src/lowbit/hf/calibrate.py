@@ -1,10 +1,9 @@
-"""Quantize a model during one forward pass over random tokens.
+"""Quantize a model during one forward pass over made-up inputs.
 
 Each weight is rounded when the pass first multiplies by it, with the statistics of that input, and the pass goes on
 through the rounded weight. Weights that are mapped from a checkpoint are therefore read, and let go, one at a time.
 """
 
-import inspect
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -15,11 +14,10 @@ from transformers.utils import logging
 
 from lowbit.backends import Backend
 from lowbit.formats import Format, transform
-from lowbit.hf import residency
+from lowbit.hf import residency, samples
 from lowbit.hf.packed import PackedWeight, Storage, install, uninstall
 from lowbit.hf.targets import Target
 
-SEQUENCES, LENGTH, HIGHEST_ID = 2, 128, 5000
 JOBS_PER_TRIM = 16
 
 
@@ -39,7 +37,7 @@ class Job:
         power = x.float().square().sum(0).to(self.backend.device)
         self.input_power = power if self.input_power is None else self.input_power + power
 
-    def finish(self, is_disposable: bool) -> None:
+    def finish(self) -> None:
         is_stack = self.targets[0].weight.ndim == 3
         power = sum(checked_power(target, self.format, self.backend) for target in self.targets)
         assert isinstance(power, Tensor)
@@ -57,8 +55,7 @@ class Job:
             for place in target.places:
                 install(place.owner, place.name, result, place.flipped)
             self.results.append(result)
-            if is_disposable:
-                residency.release_pages(target.parameter)
+            residency.release_pages(target.parameter)
         self.targets.clear()
 
 
@@ -110,13 +107,13 @@ class Pending:
         return (weight if expert is None else weight[expert]).to(self.device, self.dtype)
 
 
-def run(model: nn.Module, jobs: list[Job], is_disposable: bool) -> str | None:
+def run(model: nn.Module, jobs: list[Job]) -> str | None:
     """Do every job. Gives the reason if the pass could not run to its end."""
     waiting, problem = dict.fromkeys(jobs), None
     progress = logging.tqdm(total=len(jobs), desc="Quantizing", unit="matrix", leave=False)
 
     def finish(job: Job) -> None:
-        job.finish(is_disposable)
+        job.finish()
         del waiting[job]
         progress.update()
         if len(waiting) % JOBS_PER_TRIM == 0:
@@ -131,10 +128,12 @@ def run(model: nn.Module, jobs: list[Job], is_disposable: bool) -> str | None:
     try:
         for job in jobs:
             _defer(job, reached)
-        if isinstance(model, PreTrainedModel) and any(job.format.is_integer for job in jobs):
+        for show in samples.passes(model) if isinstance(model, PreTrainedModel) else ():
+            if not any(job.format.is_integer and job.input_power is None for job in waiting):
+                break
             try:
                 with suppress(_Finished), torch.autocast(jobs[0].backend.device.type, enabled=False):
-                    model(**_random_inputs(model, jobs[0].backend.device))
+                    show(model, jobs[0].backend.device)
             except Exception as error:  # many models need other inputs; a job that failed fails again below
                 problem = f"{type(error).__name__}: {error}".splitlines()[0]
         for job in list(waiting):
@@ -151,18 +150,3 @@ def _defer(job: Job, reached: Callable[[Job], None]) -> None:
     for part, target in enumerate(job.targets):
         for place in target.places:
             install(place.owner, place.name, Pending(job, part, reached), place.flipped)
-
-
-def _random_inputs(model: PreTrainedModel, device: torch.device) -> dict[str, object]:
-    config = model.config.get_text_config()
-    positions = getattr(config, "max_position_embeddings", None) or LENGTH
-    shape = (SEQUENCES, min(LENGTH, positions) if positions > 0 else LENGTH)
-    generator = torch.Generator().manual_seed(0)
-    ids = torch.randint(min(HIGHEST_ID, config.vocab_size), shape, generator=generator, device="cpu")
-    # The first position's activations are by far the largest, and they depend on its token.
-    start = getattr(config, "bos_token_id", None)
-    if isinstance(start, int) and 0 <= start < config.vocab_size:
-        ids[0, 0] = start
-    inputs = {"input_ids": ids.to(device), "decoder_input_ids": ids.to(device), "use_cache": False}
-    accepted = inspect.signature(model.forward).parameters
-    return {name: value for name, value in inputs.items() if name in accepted}

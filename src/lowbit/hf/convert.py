@@ -66,7 +66,7 @@ def _run(model: nn.Module, jobs: list[calibrate.Job], options: Options) -> str |
             job.targets = [target for target in job.targets if target not in imported]
         elif imported and job.format.is_integer:
             rounded_twice.append(job)
-    problem = calibrate.run(model, [job for job in jobs if job.targets], True)
+    problem = calibrate.run(model, [job for job in jobs if job.targets])
     for weight in (weight for job in rounded_twice for weight in job.results):
         weight.note = "rounded twice, as the checkpoint was quantized already; its float original would lose less"
     return problem

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from transformers import DynamicCache, GenerationMixin, PreTrainedModel
 
-from lowbit.hf import families, forward, generate, speculation, tables
+from lowbit.hf import families, forward, generate, speculation, tables, towers
 from lowbit.hf.checkpoint.save import save
 from lowbit.hf.families import Unsupported
 from lowbit.hf.fast_path import FastPath
@@ -88,6 +88,15 @@ class FastStack(Subclassed):
         except Unsupported as reason:
             self.lowbit_fast_path.note(reason)
         return self.stock_forward(*args, **kwargs)
+
+
+class FastTowerLayer(Subclassed):
+    """A layer of a vision tower."""
+
+    lowbit_fast_path: towers.TowerPath
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.lowbit_fast_path.forward(self, super().forward, *args, **kwargs)  # type: ignore[misc]
 
 
 class LowBitModule(Subclassed):
@@ -255,6 +264,9 @@ def adopt(model: nn.Module, conversion: Conversion) -> None:
         is_plain = getattr(model, "base_model", None) is stack and type(model).__module__ == type(stack).__module__
         stack.lowbit_fast_path = FastPath(model if is_plain and isinstance(model, GenerationMixin) else None)
         _mix_in(stack, FastStack)
+    for layer in list(towers.layers(model)) if conversion.fast_path else ():
+        layer.lowbit_fast_path = towers.TowerPath()
+        _mix_in(layer, FastTowerLayer)
     for base, mixin in (
         (nn.Module, LowBitModule),
         (PreTrainedModel, LowBitPreTrainedModel),

@@ -9,8 +9,11 @@ from transformers.pytorch_utils import Conv1D
 
 from lowbit import formats
 from lowbit.formats import Format
-from lowbit.hf import families
+from lowbit.hf import families, towers
 from lowbit.hf.packed import dotted
+
+# Stacks of experts that are not in transformers' common form, and whether they are stored as [columns, rows].
+OTHER_EXPERTS = {"Llama4TextExperts": True, "JetMoeParallelExperts": False, "InklingSharedExperts": False}
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class Target:
     parameter: nn.Parameter
     places: list[Place] = field(default_factory=list)
     is_table: bool = False  # a head or an embedding
+    keeps_values: bool = False  # it is converted only to run on the kernels
 
     @property
     def weight(self) -> Tensor:
@@ -51,7 +55,7 @@ class Target:
         return self.parameter.data.mT if self.places[0].flipped else self.parameter.data
 
     def format(self, body: Format | None) -> Format:
-        if body is None:
+        if body is None or self.keeps_values:
             return formats.for_dtype(self.parameter.dtype)
         return formats.for_tables(body) if self.is_table else body
 
@@ -66,6 +70,8 @@ def candidates(model: nn.Module) -> Iterator[Place]:
                 yield Place(path, module, name, isinstance(module, Conv1D))
             elif parameter.ndim == 3 and hasattr(module, "is_transposed"):  # transformers' common form of experts
                 yield Place(path, module, name, bool(module.is_transposed))
+            elif parameter.ndim == 3 and type(module).__name__ in OTHER_EXPERTS:
+                yield Place(path, module, name, OTHER_EXPERTS[type(module).__name__])
 
 
 def choose(model: nn.Module, skipped: Sequence[str]) -> list[list[Target]]:
@@ -76,14 +82,21 @@ def choose(model: nn.Module, skipped: Sequence[str]) -> list[list[Target]]:
             uses[id(parameter)] = uses.get(id(parameter), 0) + 1
 
     embedding, heads = _input_embedding(model), _heads(model)
+    tower_layers = list(towers.layers(model))
+    # A skipped tower, with any projector under the same name, keeps its values but runs on the kernels.
+    tower_paths = [path for path, module in model.named_modules() if module in tower_layers]
+    skipped_towers = [part for part in skipped if any(part in f"{path}." for path in tower_paths)]
     found: dict[int, Target] = {}
     for place in candidates(model):
         parameter = place.owner._parameters[place.name]
         assert parameter is not None
         is_embedding = isinstance(place.owner, nn.Embedding)
-        if (is_embedding and parameter is not embedding) or _stays_float(model, place, skipped):
+        is_skipped = any(part in place.path for part in skipped)
+        if (is_embedding and parameter is not embedding) or _stays_float(model, place):
             continue
-        target = found.setdefault(id(parameter), Target(parameter))
+        if is_skipped and not any(part in place.path for part in skipped_towers):
+            continue
+        target = found.setdefault(id(parameter), Target(parameter, keeps_values=is_skipped))
         target.places.append(place)
         target.is_table |= is_embedding or place.owner in heads
 
@@ -97,19 +110,22 @@ def choose(model: nn.Module, skipped: Sequence[str]) -> list[list[Target]]:
         and target.weight.shape[-1] <= formats.MAX_COLUMNS
     ]
     alone = {target.places[0].owner: target for target in chosen if len(target.places) == 1}
-    stacks = [[alone[m] for m in stack] for stack in families.shared_inputs(model) if all(m in alone for m in stack)]
+    sharing = [*families.shared_inputs(model), *map(towers.shared_inputs, tower_layers)]
+    stacks = [[alone[module] for module in stack] for stack in sharing if all(module in alone for module in stack)]
+    stacks = [stack for stack in stacks if len({target.keeps_values for target in stack}) == 1]
     stacked = {target for stack in stacks for target in stack}
     return stacks + [[target] for target in chosen if target not in stacked]
 
 
-def _stays_float(model: nn.Module, place: Place, skipped: Sequence[str]) -> bool:
-    if any(part in place.path for part in skipped) or getattr(place.owner, "max_norm", None) is not None:
-        return True
-    parent_path, _, leaf = place.path.rpartition(".")
-    parent = model.get_submodule(parent_path)
-    # A router's rounding would change which experts run. MultiheadAttention reads its layer's weight whole.
-    is_router = "router" in place.path or (leaf.endswith("gate") and hasattr(parent, "experts"))
-    return is_router or isinstance(parent, nn.MultiheadAttention)
+def _stays_float(model: nn.Module, place: Place) -> bool:
+    parent = model
+    for name in filter(None, place.path.split(".")):
+        # A router's rounding would change which experts run. MultiheadAttention reads its layer's weight whole.
+        is_router = "router" in name or (name.endswith("gate") and hasattr(parent, "experts"))
+        if is_router or isinstance(parent, nn.MultiheadAttention):
+            return True
+        parent = parent.get_submodule(name)
+    return getattr(place.owner, "max_norm", None) is not None
 
 
 def _input_embedding(model: nn.Module) -> Tensor | None:

@@ -115,7 +115,18 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 
 
 def _matmul(input: Tensor, other: Tensor, **options: object) -> Tensor | None:
-    return None if options else _product(input, other, None, flipped=True)
+    if options:
+        return None
+    if isinstance(input, WeightView) and input.ndim == 2 and other.ndim > 1:
+        transposed = _product(other.mT, input, None, flipped=False)
+        return None if transposed is None else transposed.mT.contiguous()
+    return _product(input, other, None, flipped=True)
+
+
+def _bmm(input: Tensor, mat2: Tensor, **options: object) -> Tensor | None:
+    if options or not isinstance(mat2, WeightView) or not mat2.flipped or input.ndim != 3 or len(input) != len(mat2):
+        return None
+    return torch.stack([_product(x, _index(mat2, expert), None, flipped=True) for expert, x in enumerate(input)])  # type: ignore
 
 
 def _addmm(bias: Tensor, mat1: Tensor, mat2: Tensor, **options: object) -> Tensor | None:
@@ -140,15 +151,23 @@ def _transpose(weight: Tensor, dim0: int = 0, dim1: int = 1) -> Tensor | None:
     return weight.mT if {dim0 % weight.ndim, dim1 % weight.ndim} == {weight.ndim - 2, weight.ndim - 1} else None
 
 
+def _to(weight: Tensor, *wanted: object, **options: object) -> Tensor | None:
+    is_there = all(isinstance(x, torch.dtype | torch.device) and x in (weight.dtype, weight.device) for x in wanted)
+    return weight if is_there and isinstance(weight, WeightView) and not options else None
+
+
 KERNELS: dict[str, Callable[..., Tensor | None]] = {
     functional.linear.__name__: _linear,
     "matmul": _matmul,
     "__matmul__": _matmul,
     "addmm": _addmm,
+    "bmm": _bmm,
     "embedding": _embedding,
     "__getitem__": _index,
     "t": _transpose,
     "transpose": _transpose,
+    "to": _to,
+    "float": lambda weight, **options: _to(weight, torch.float32, **options),
     "detach": lambda weight: weight,
 }
 
