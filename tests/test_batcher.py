@@ -114,6 +114,23 @@ def test_a_failure_ends_only_the_jobs_that_it_touches(predictor, monkeypatch):
     assert len(good.tokens) == 12 and good.tokens == later.tokens and good.error is later.error is None
 
 
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_longrope_s_switch_is_crossed_as_in_transformers(overlaps, monkeypatch):
+    factors = {"short_factor": [1.0] * 12, "long_factor": [4.0] * 12, "original_max_position_embeddings": 80}
+    rotary = {"rope_type": "longrope", "rope_theta": 100.0, **factors}
+    model, _ = converted("phi3", rope_parameters=rotary, original_max_position_embeddings=80)
+    engine, stem = model.model.lowbit_fast_path.engine(model.model), prompt(1, 90)
+    monkeypatch.setattr(engine.backend, "is_asynchronous", overlaps)
+    batcher = Batcher(predictor_of(model, engine), Scheduler(9, 4, 50, switch=80), 7)
+    for length in (68, 69, 70, 80, 81, 90):
+        finish(batcher, [each := job(stem[0, :length].tolist(), 12)])
+        ids = stem[:, :length]
+        for _ in range(12):
+            ids = torch.cat([ids, model(ids).logits[:, -1:].argmax(-1)], dim=1)
+        assert each.tokens == ids[0].tolist()
+        assert torch.equal(model.generate(stem[:, :length], max_new_tokens=12, eos_token_id=None), ids)
+
+
 @pytest.mark.skipif(not HAS_CARD, reason="needs a GPU")
 def test_batching_on_a_card():
     model, device = converted()[0].to("cuda"), DEVICES[-1]

@@ -1,11 +1,16 @@
 """Every mode of `generate` against transformers on the same weights. Unrounded inputs keep near-ties from flipping."""
 
+import string
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import tiny_vision
 import torch
 import transformers
+from served import byte_tokenizer
 from tiny import build, cache_of, converted, error, fallbacks, prompt, with_cache
+
+import lowbit
 
 OWN_LOOP = {
     "greedy": {},
@@ -155,3 +160,19 @@ def test_limits_of_the_context():
 def test_an_unconverted_model_of_the_same_class_is_untouched():
     converted()
     assert not hasattr(build(), "lowbit_conversion") and not hasattr(type(build().model), "routed_forward")
+
+
+def test_a_vision_language_model_gets_our_loop(monkeypatch):
+    original, processor = tiny_vision.smolvlm()
+    model = lowbit.optimize_model(original, "fp32")
+    inputs = tiny_vision.question(processor, [tiny_vision.picture(9, 9)])
+    expected = run(lowbit.dequantize(model), **inputs).sequences
+    monkeypatch.delattr(transformers.GenerationMixin, "_sample")
+    assert torch.equal(run(model, **inputs).sequences, expected)
+
+
+def test_stop_strings_stop_each_row_in_our_loop(pair):
+    tokenizer, before = byte_tokenizer(), fallbacks(pair[0])
+    options = padded_prompts() | {"tokenizer": tokenizer, "stop_strings": list(string.ascii_lowercase)}
+    ours, theirs = (run(model, **options).sequences for model in pair)
+    assert torch.equal(ours, theirs) and (ours[:, -1] == 0).any() and fallbacks(pair[0]) == before

@@ -33,7 +33,8 @@ class Machine:
         assert len(holders) + self.scheduler.ledger.available == self.scheduler.ledger.size
         for request, start, stop, chooses in plan:
             tokens = request.tokens + ([self.unread[request]] if request.is_awaited else [])
-            content = hash(request.salt)
+            content = hash((len(request.salt), len(tokens) > self.scheduler.switch))
+            assert request.is_long == (len(tokens) > self.scheduler.switch)
             for place, token in enumerate(tokens[:stop]):
                 block, content = request.blocks[place // BLOCK_SIZE], hash((content, token))
                 if place >= start:
@@ -71,7 +72,8 @@ class Machine:
 @pytest.mark.parametrize("seed", range(12))
 def test_random_arrivals_and_cancellations_lose_no_request_and_no_block(seed):
     chance = random.Random(seed)
-    scheduler = Scheduler(chance.choice([6, 9, 30]), chance.choice([3, 8]), chance.choice([20, 150]), seed % 4 > 0)
+    sizes = map(chance.choice, ([6, 9, 30], [3, 8], [20, 150]))
+    scheduler = Scheduler(*sizes, reuses_prefixes=seed % 4 > 0, switch=128 * (seed % 2))
     machine, stems, expected = Machine(scheduler, seed % 3 > 0), [chance.choices(range(3), k=200) for _ in "ab"], {}
     while len(expected) < 20:
         if chance.random() < 0.15:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lowbit.backends.operations import BLOCK_SIZE
+from lowbit.backends.operations import BLOCK_SIZE, LONG
 from lowbit.engine.cache import Lease
 from lowbit.engine.drafts import Drafter, Lookup
 from lowbit.engine.predictor import Predictor
@@ -21,6 +21,10 @@ class Job(Request):
     embedded: int = 0  # this many leading tokens, never all, enter as the rows of `embed()`
     embed: Callable[[], Tensor] | None = None  # not called if those tokens are in the cache already
     error: Exception | None = None
+
+    def positions(self, start: int, stop: int) -> list[int]:
+        first = LONG if self.is_long else 0
+        return list(range(first + start, first + stop))
 
     def receive(self, token: int, logprobs: Logprobs | None) -> bool:
         """Hear of the token that has just been appended, and say whether to go on."""
@@ -111,7 +115,7 @@ class Batcher:
         drafts = {}
         for job, _, stop, chooses in plan:
             if chooses and not job.is_awaited and (drafter := self._seats[job].drafter):
-                room = min(spare, len(job.blocks) * BLOCK_SIZE - stop, job.limit - stop - 1)
+                room = min(spare, len(job.blocks) * BLOCK_SIZE - stop, self.scheduler.room(job, stop))
                 if draft := drafter.propose(room):
                     drafts[job], spare = draft, spare - len(draft)
         return drafts
@@ -128,7 +132,7 @@ class Batcher:
                 prompts.append(Work(job, start, middle, False))
             if middle < stop:
                 draft = drafts.get(job, [])
-                spans.append(Span(self._seats[job].lease, list(range(middle, stop + len(draft))), drafted=len(draft)))
+                spans.append(Span(self._seats[job].lease, job.positions(middle, stop + len(draft)), drafted=len(draft)))
                 ids += [~unread[job]] if job.is_awaited else job.tokens[middle:stop] + draft
                 if chooses:
                     rows[job] = row
@@ -144,7 +148,7 @@ class Batcher:
         spans, parts = [], []
         for job, start, stop, _ in prompts:
             seat, middle = self._seats[job], min(max(start, job.embedded), stop)
-            spans.append(Span(seat.lease, list(range(start, stop))))
+            spans.append(Span(seat.lease, job.positions(start, stop)))
             if seat.embeddings is not None:
                 parts.append(seat.embeddings[start:middle])
             if middle < stop:

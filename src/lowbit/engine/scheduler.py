@@ -4,6 +4,7 @@ Requests start in order of arrival. When the cache is full, the youngest gives u
 the oldest always moves on.
 """
 
+import sys
 from array import array
 from collections import deque
 from dataclasses import dataclass, field
@@ -22,6 +23,7 @@ class Request:
     computed: int = 0  # tokens that are in the cache
     reused: int | None = None  # tokens that were there already when it first started
     is_awaited: bool = False  # its next token has been chosen on the device, but not yet read
+    is_long: bool = False  # it is past the scheduler's switch
     is_over: bool = False
     blocks: list[int] = field(default_factory=list)
     keys: list[bytes] = field(default_factory=list)  # of its full blocks, as far as they have been needed
@@ -32,7 +34,7 @@ class Request:
 
     def key(self, index: int) -> bytes:
         for start in range(len(self.keys) * BLOCK_SIZE, (index + 1) * BLOCK_SIZE, BLOCK_SIZE):
-            before = self.keys[-1] if self.keys else self.salt
+            before = self.keys[-1] if self.keys else self.salt + bytes([self.is_long])
             self.keys.append(sha256(before + array("q", self.tokens[start : start + BLOCK_SIZE])).digest())
         return self.keys[index]
 
@@ -48,8 +50,19 @@ class Work(NamedTuple, Generic[Kind]):
 
 
 class Scheduler(Generic[Kind]):
-    def __init__(self, blocks: int, most_running: int, prefill_tokens: int, reuses_prefixes: bool = True) -> None:
-        """A step takes a token from each request that is decoding, and `prefill_tokens` from the others together."""
+    def __init__(
+        self,
+        blocks: int,
+        most_running: int,
+        prefill_tokens: int,
+        reuses_prefixes: bool = True,
+        switch: int | None = None,
+    ) -> None:
+        """A step takes a token from each request that is decoding, and `prefill_tokens` from the others together.
+
+        A request that grows past `switch` tokens is computed again from its start, as LongRoPE needs.
+        """
+        self.switch = switch or sys.maxsize
         self.ledger = Ledger(blocks)
         self.waiting: deque[Kind] = deque()
         self.running: list[Kind] = []  # the oldest first
@@ -71,15 +84,21 @@ class Scheduler(Generic[Kind]):
         request.is_over = True
 
     def plan(self) -> list[Work[Kind]]:
+        for request in [each for each in self.running if len(each.tokens) > self.switch and not each.is_long]:
+            self._set_aside(request)
         plan, budget, preemptions, index = [], self._prefill_tokens, self.preemptions, 0
         while index < len(self.running) or (budget and self.preemptions == preemptions and self._start_next()):
             request, index = self.running[index], index + 1
             start, length = request.computed, request.length
             count = 1 if length - start == 1 else min(length - start, budget)
-            if count and length < request.limit and self._grow(request, start + count):
+            if count and self.room(request, length) >= 0 and self._grow(request, start + count):
                 plan.append(Work(request, start, start + count, start + count == length))
                 budget -= count if length - start > 1 else 0
         return plan
+
+    def room(self, request: Kind, length: int) -> int:
+        """How many tokens a step may take beyond the request's first `length`."""
+        return (request.limit - 1 if request.is_long else min(request.limit - 1, self.switch)) - length
 
     def ran(self, plan: list[Work[Kind]]) -> None:
         """Call it once the plan has been launched, and every token that it took has been appended."""
@@ -104,6 +123,8 @@ class Scheduler(Generic[Kind]):
         if not self.waiting or len(self.running) >= self._most_running:
             return False
         request, ledger = self.waiting[0], self.ledger
+        if len(request.tokens) > self.switch and not request.is_long:
+            request.is_long, request.keys = True, []
         # The last token is always run, for its logits.
         full = range((len(request.tokens) - 1) // BLOCK_SIZE if self._reuses else 0)
         shared = ledger.find(map(request.key, full))
@@ -122,13 +143,16 @@ class Scheduler(Generic[Kind]):
             if self.ledger.available:
                 request.blocks.append(self.ledger.take())
                 continue
-            youngest = self.running.pop()
-            self._release(youngest)
-            self.waiting.appendleft(youngest)
+            self._set_aside(youngest := self.running[-1])
             self.preemptions += 1
             if youngest is request:
                 return False
         return True
+
+    def _set_aside(self, request: Kind) -> None:
+        self.running.remove(request)
+        self._release(request)
+        self.waiting.appendleft(request)
 
     def _release(self, request: Kind) -> None:
         self.ledger.release(request.blocks)

@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import EosTokenCriteria, GenerationConfig, MaxLengthCriteria, StoppingCriteriaList
 from transformers.generation import GenerateDecoderOnlyOutput
 
+from lowbit.backends.operations import LONG
 from lowbit.engine import Engine, Span
 from lowbit.engine.drafts import Drafter
 from lowbit.hf import cache as paged
@@ -18,25 +19,29 @@ from lowbit.hf.families import Unsupported
 from lowbit.hf.forward import CACHE_NAME, PREFILL
 from lowbit.hf.limits import check_positions
 from lowbit.hf.sampling import Sampler
-from lowbit.hf.speculation import predictor_of
+from lowbit.hf.speculation import own_stack, predictor_of
 
 UNDERSTOOD = {"attention_mask", "position_ids", "inputs_embeds", "use_cache", "logits_to_keep", CACHE_NAME}
+# These matter only to the prompt, which transformers runs.
+FOR_IMAGES = {"pixel_values", "pixel_attention_mask", "image_sizes", "image_grid_thw", "mm_token_type_ids"}
+FOR_IMAGES |= {"mm_encoder_outputs", "pixel_values_videos", "video_grid_thw", "second_per_grid_ts"}
 
 
-def check_call(model: Any, engine: Engine, config: GenerationConfig, arguments: dict[str, Any]) -> None:
+def check_call(
+    model: Any, stack: Any, engine: Engine, new_tokens: int, config: GenerationConfig, arguments: dict[str, Any]
+) -> None:
     """Raise if this call needs transformers' own loop. That still reaches the engine through `forward`, if it can."""
     if not engine.has_head:
         raise Unsupported("the head is outside the recorded step")
-    if (
-        model._forward_hooks
-        or model._forward_pre_hooks
-        or model.base_model._forward_hooks
-        or model.base_model._forward_pre_hooks
-    ):
-        raise Unsupported("the model has a forward hook")
-    if "forward" in vars(model) or "forward" in vars(model.base_model):
-        raise Unsupported("the model's forward has been replaced")
-    extra = [name for name, value in arguments.items() if name not in UNDERSTOOD and value is not None]
+    for module in (model, model.base_model, stack):
+        if module._forward_hooks or module._forward_pre_hooks:
+            raise Unsupported("the model has a forward hook")
+        if "forward" in vars(module):
+            raise Unsupported("the model's forward has been replaced")
+    switch = engine.decoder.switch
+    if switch and 0 <= switch - 1 - int(arguments["position_ids"].max()) < new_tokens - 1:
+        raise Unsupported(f"the sequence may grow past {switch} tokens, where LongRoPE reads it again")
+    extra = [name for name, value in arguments.items() if name not in UNDERSTOOD | FOR_IMAGES and value is not None]
     extra += [name for name in ("output_attentions", "output_hidden_states") if getattr(config, name)]
     if extra or not config.use_cache:
         raise Unsupported(f"the call asked for {extra[0] if extra else 'no cache'}")
@@ -84,7 +89,7 @@ def generate(
     first = model._prefill(
         input_ids, config, {**arguments, PREFILL: engine}, is_first_iteration=not config.is_assistant
     )
-    logits, cache = first.logits[:, -1].to(torch.float32, copy=True), arguments[CACHE_NAME]
+    logits, cache = first.logits[:, -1].to(torch.float32, copy=True), first[CACHE_NAME]
     decoding = Decoding(model, engine, cache, drafter, stopper.max_length - input_ids.shape[1] - 1)
     all_scores: tuple | None = () if config.return_dict_in_generate and config.output_scores else None
     all_logits: tuple | None = () if config.return_dict_in_generate and config.output_logits else None
@@ -138,7 +143,7 @@ def generate(
 
 def rehearse(model: Any) -> None:
     """Generate two tokens, so that kernels are compiled and loaded before a caller waits for them."""
-    if not hasattr(model.base_model, "lowbit_fast_path") or model._forward_hooks or model._forward_pre_hooks:
+    if own_stack(model) is None or model._forward_hooks or model._forward_pre_hooks:
         return
     ids, own = torch.zeros((1, 1), dtype=torch.int64, device=model.device), model.generation_config
     model.generation_config = GenerationConfig(max_new_tokens=2, min_new_tokens=2, eos_token_id=1, pad_token_id=1)
@@ -157,10 +162,16 @@ class Decoding:
             raise ValueError(
                 "The attention mask and position_ids must have one column per token, cached ones included."
             )
-        self._config, self._predictor, self._store, self._steps = model.config, predictor_of(model, engine), store, 0
+        self._config, self._predictor, self._store, self._steps = (
+            model.config.get_text_config(),
+            predictor_of(model, engine),
+            store,
+            0,
+        )
         self._sequences, self._columns = store.sequences, store.mask.shape[1]
         self._positions = store.next_positions
-        self._room = self._predictor.positions - max(self._positions)
+        self._highest = max(self._positions) % LONG if engine.decoder.switch else max(self._positions)
+        self._room = self._predictor.positions - self._highest
         self._most_steps = min(self._room, most_steps)
         self._drafter, self._token = drafter, 0
         self._early: list[Tensor] = []  # the logits after each drafted token that is still to come
@@ -180,7 +191,7 @@ class Decoding:
     def step(self, tokens: Tensor, take: Any = Tensor.clone) -> Tensor:
         predictor, step = self._predictor, self._steps
         if step >= self._room:
-            check_positions(self._config, predictor.engine.decoder, 0, max(self._positions) + step, is_prompt=False)
+            check_positions(self._config, predictor.engine.decoder, 0, self._highest + step, is_prompt=False)
         self._steps += 1
         if self._early:
             return take(self._early.pop(0))

@@ -7,8 +7,9 @@ Transformers' classes are never changed, and no reference cycle keeps a deleted 
 import functools
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -130,6 +131,18 @@ class LowBitModule(Subclassed):
 
 
 class LowBitPreTrainedModel(Subclassed):
+    def _lowbit_weights(self: Any) -> Iterator[torch.Tensor]:
+        """A model whose norms have no weights has no parameters left."""
+        return chain(self.parameters(), (view for *_, view in views(self)))
+
+    @property
+    def device(self) -> torch.device:
+        return next(self._lowbit_weights()).device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return next(weight.dtype for weight in self._lowbit_weights() if weight.is_floating_point())
+
     def save_pretrained(self: Any, save_directory: str | os.PathLike, **options: Any) -> None:
         if ignored := [
             name for name, value in options.items() if value and name not in ("safe_serialization", "is_main_process")
@@ -172,12 +185,8 @@ class LowBitGeneration(Subclassed):
         """A static cache is a means to speed, and the paged one is faster. Only a caller who gets it back can tell."""
         kind, name = config.cache_implementation, forward.CACHE_NAME
         is_ours_to_choose = kind in (None, "dynamic") or (kind == "static" and not config.return_dict_in_generate)
-        if (
-            is_ours_to_choose
-            and config.use_cache
-            and arguments.get(name) is None
-            and isinstance(self.base_model, FastStack)
-        ):
+        is_fast = isinstance(self.base_model, FastStack) or speculation.own_stack(self) is not None
+        if is_ours_to_choose and config.use_cache and arguments.get(name) is None and is_fast:
             arguments[name] = DynamicCache()
             return None
         return super()._prepare_cache_for_generation(config, arguments, *args, **kwargs)  # type: ignore[misc]
@@ -241,13 +250,13 @@ class LowBitGeneration(Subclassed):
 
     def _own_loop(self: Any, call: tuple, assistant: Any, streamer: Any, arguments: dict[str, Any]) -> Callable | None:
         """Our loop, ready to run, unless the call needs transformers'."""
-        if not isinstance(self.base_model, FastStack):
+        if (stack := speculation.own_stack(self)) is None:
             return None
-        fast_path, (input_ids, processors, criteria, config) = self.base_model.lowbit_fast_path, call
+        fast_path, (input_ids, processors, criteria, config) = stack.lowbit_fast_path, call
         arguments = {name: value for name, value in arguments.items() if name != "tokenizer"}  # the criteria have it
         try:
-            engine = fast_path.engine(self.base_model)
-            generate.check_call(self, engine, config, arguments)
+            engine = fast_path.engine(stack)
+            generate.check_call(self, stack, engine, config.max_length - input_ids.shape[1], config, arguments)
             drafter = speculation.drafter_for(engine, input_ids, config, assistant)
         except Unsupported as reason:
             fast_path.note(Unsupported(f"generate ran transformers' loop, as {reason}"))
@@ -260,9 +269,7 @@ class LowBitGeneration(Subclassed):
 def adopt(model: nn.Module, conversion: Conversion) -> None:
     """Give a model whose weights have been converted its routes."""
     for stack, _ in list(families.decoder_stacks(model)) if conversion.fast_path else ():
-        # Only a model from the stack's own file is known to apply its head to the stack's output and no more.
-        is_plain = getattr(model, "base_model", None) is stack and type(model).__module__ == type(stack).__module__
-        stack.lowbit_fast_path = FastPath(model if is_plain and isinstance(model, GenerationMixin) else None)
+        stack.lowbit_fast_path = FastPath(model if families.headed_stack(model) is stack else None)
         _mix_in(stack, FastStack)
     for layer in list(towers.layers(model)) if conversion.fast_path else ():
         layer.lowbit_fast_path = towers.TowerPath()

@@ -7,7 +7,13 @@ from transformers import GenerationConfig
 
 from lowbit.engine import Engine, Predictor
 from lowbit.engine.drafts import Assistant, Drafter, Lookup, default_lookahead
-from lowbit.hf.families import Unsupported
+from lowbit.hf.families import Unsupported, headed_stack
+
+
+def own_stack(model: Any) -> Any:
+    """The stack on the fast path that feeds the model's head, or None."""
+    stack = headed_stack(model)
+    return stack if hasattr(stack, "lowbit_fast_path") else None
 
 
 def predictor_of(model: Any, engine: Engine) -> Predictor:
@@ -35,8 +41,7 @@ def drafter_for(engine: Engine, input_ids: Tensor, config: GenerationConfig, ass
     lookahead = min(lookahead or default_lookahead(engine.backend), engine.max_rows - 1)
     if assistant is None:
         return Lookup(input_ids[0].tolist(), lookahead, engine.decoder.vocabulary, engine.backend)
-    stack = assistant.base_model
-    if not hasattr(stack, "lowbit_fast_path"):
+    if (stack := own_stack(assistant)) is None:
         raise Unsupported("the assistant model has no fast path")
     own = stack.lowbit_fast_path.engine(stack)
     if own.decoder.vocabulary != engine.decoder.vocabulary:

@@ -28,7 +28,8 @@ def batcher_for(predictor: Predictor, context: int, settings: Settings) -> Batch
         blocks = max(1, min(room // block, settings.max_running * (context // BLOCK_SIZE + 2)))
     prefill = settings.prefill_tokens or (2048 if backend.is_asynchronous else 256)
     lookahead = default_lookahead(backend) if settings.lookahead is None else settings.lookahead
-    return Batcher(predictor, Scheduler[Job](blocks, settings.max_running, prefill, settings.prefix_reuse), lookahead)
+    scheduler = Scheduler[Job](blocks, settings.max_running, prefill, settings.prefix_reuse, engine.decoder.switch)
+    return Batcher(predictor, scheduler, lookahead)
 
 
 def _free_bytes(device: torch.device) -> int:

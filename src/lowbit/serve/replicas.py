@@ -12,6 +12,7 @@ from lowbit.serve.settings import Settings
 
 NAME = "lowbit"
 DRAIN_SECONDS = 600
+QUIET = {"enable_access_log": False, "log_level": "WARNING"}
 
 
 class Replica:
@@ -42,9 +43,9 @@ def deployed(
         max_ongoing_requests=2 * (settings.max_running + settings.max_queue),  # so that a full replica says 429 itself
         graceful_shutdown_timeout_s=DRAIN_SECONDS,
         max_constructor_retry_count=2,
-        logging_config={"enable_access_log": False, "log_level": "WARNING"},
+        logging_config=QUIET,
     )
-    serve.start(proxy_location="HeadOnly", http_options={"host": address[0], "port": address[1]})
+    serve.start(proxy_location="HeadOnly", http_options={"host": address[0], "port": address[1]}, logging_config=QUIET)
     if NAME in serve.status().applications:
         raise ValueError(f"The cluster already runs an application called {NAME}. Stop it first.")
     try:

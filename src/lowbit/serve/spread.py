@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import logging
 import time
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -42,6 +44,8 @@ def answer_spread(
     """When a worker is lost, the rest starts again on as many as then fit. Ray alone would wait for its node."""
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = context.print_on_execution_start = False
+    logging.getLogger("ray.data").setLevel(logging.CRITICAL)  # its errors are raised here too
+    warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
     remaining, failures = {line.number: line for line in lines}, 0
     while remaining:
         workers, _ = cluster.room(count, resources["num_cpus"], bool(resources["num_gpus"]))
@@ -56,7 +60,6 @@ def answer_spread(
             batch_size=None,
             compute=ray.data.ActorPoolStrategy(size=workers),
             max_restarts=0,
-            max_task_retries=0,
             **resources,
         )
         try:
