@@ -132,7 +132,7 @@ def test_longrope_s_switch_is_crossed_as_in_transformers(overlaps, monkeypatch):
 
 
 @pytest.mark.skipif(not HAS_CARD, reason="needs a GPU")
-def test_batching_on_a_card():
+def test_batching_on_a_gpu():
     model, device = converted()[0].to("cuda"), DEVICES[-1]
     predictor = predictor_of(model, model.model.lowbit_fast_path.engine(model.model))
     kinds = [{}, {"temperature": 0.8, "top_p": 0.9, "logprobs": 3}, {"logit_bias": FEW_WORDS, "frequency_penalty": 0.1}]
@@ -151,7 +151,7 @@ WARPERS = {
 }
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", DEVICES, ids=["cpu", "gpu"][: len(DEVICES)])
 def test_rows_with_different_settings_each_follow_their_distribution(device):
     kinds = [{}, {"top_k": 4}, {"top_p": 0.7}, {"top_k": 9, "top_p": 0.6}, {"min_p": 0.2}, {"top_k": 9999}]
     kinds = [{"temperature": 0.7} | kind for kind in kinds]
