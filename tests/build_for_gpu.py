@@ -1,6 +1,7 @@
-"""Compile a small decoder's kernels for the given compute capability, and print their names."""
+"""Compile a small decoder's kernels for the given compute capability, shape and format, and print their names."""
 
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
@@ -8,8 +9,9 @@ import triton
 from test_engine import SHAPES, engine_for
 from triton.backends.compiler import GPUTarget
 
-from lowbit.backends.gpu import GpuBackend
+from lowbit.backends.gpu import GpuBackend, program
 from lowbit.backends.gpu.target import Target
+from lowbit.engine import Engine
 
 capability = int(sys.argv[1])
 driver = SimpleNamespace(
@@ -19,5 +21,7 @@ driver = SimpleNamespace(
 )
 triton.runtime.driver.set_active(driver)
 triton.knobs.runtime.jit_post_compile_hook = lambda fn, **_: print(fn.name.rpartition(".")[2])
+program.SIZES = (1, 16, 128)
 backend = GpuBackend(torch.device("cpu"), Target.nvidia("absent", capability // 10, processors=2))
-engine_for(backend, **SHAPES["odd"], name="sym_int4")._logits.compile()
+whole = engine_for(backend, **SHAPES[sys.argv[2]], name=sys.argv[3]).decoder
+Engine(replace(whole, layers=whole.layers[:1]), backend)._logits.compile()

@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 from backends_under_test import HAS_CARD
-from tiny import FAST, build, cache_of, converted, error, fallbacks, prompt, with_cache
+from tiny import build, cache_of, converted, error, fallbacks, prompt, with_cache
 
 import lowbit
 from lowbit.transformers import AutoModelForCausalLM
@@ -12,10 +12,18 @@ from lowbit.transformers import AutoModelForCausalLM
 pytestmark = pytest.mark.skipif(not HAS_CARD, reason="needs an NVIDIA card")
 
 
-@pytest.mark.parametrize("kind", FAST)
-@pytest.mark.parametrize(("low_bit", "most"), [("sym_int4", 0.05), ("fp16", 5e-3)])
+@pytest.mark.parametrize(
+    ("kind", "low_bit", "most"),
+    [(kind, "fp16", 5e-3) for kind in ("llama-biased", "qwen3", "gpt2", "gptj", "gpt_neox", "gemma2", "olmo2")]
+    + [
+        ("llama", "sym_int4", 0.05),
+        ("mistral", "nf3", 0.05),
+        ("qwen2_moe", "fp16", 0.05),
+        ("granitemoe", "sym_int4", 0.08),
+    ],
+)
 def test_padded_prefill_and_decode_match_the_twin(kind, low_bit, most):
-    model = lowbit.optimize_model(build(kind).cuda(), low_bit)
+    model = lowbit.optimize_model(build(kind, sliding_window=500).cuda(), low_bit)
     ids, mask = prompt(3, 400).cuda(), torch.ones(3, 400, dtype=torch.long, device="cuda")
     mask[0, :390], mask[1, :37] = 0, 0
     expected = lowbit.dequantize(model)(ids, attention_mask=mask).logits
@@ -101,10 +109,25 @@ def test_a_model_spread_over_devices_runs_on_the_general_tier(spread, tmp_path):
     assert model.generate(ids.cuda(), max_new_tokens=4, min_new_tokens=4).shape == (1, 13)
 
 
-def test_experts_run_on_the_card():
-    model = lowbit.optimize_model(build("mixtral", num_local_experts=2).cuda())
+def test_experts_run_on_the_general_tier_too():
+    model = lowbit.optimize_model(build("mixtral", num_local_experts=2, intermediate_size=40).cuda())
     ids = prompt(2, 40).cuda()
     assert error(model(ids).logits, lowbit.dequantize(model)(ids).logits) < 0.06
+
+
+def test_a_move_that_does_not_fit_leaves_the_model_working():
+    model, ids = converted(vocab_size=400_000)[0], prompt(1, 9)
+    expected = model(ids).logits
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(
+        (torch.cuda.memory_reserved() + (8 << 20)) / torch.cuda.mem_get_info()[1]
+    )
+    try:
+        with pytest.raises(torch.OutOfMemoryError, match="still on cpu"):
+            model.cuda()
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert torch.equal(model(ids).logits, expected)
 
 
 def test_the_model_survives_running_out_of_memory():

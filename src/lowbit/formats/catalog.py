@@ -149,5 +149,7 @@ def for_dtype(dtype: torch.dtype) -> Format:
 
 
 def for_tables(body: Format) -> Format:
-    """The format of the head and the embedding, whose rounding reaches the logits unthinned."""
-    return FORMATS["sym_int8"] if body.is_integer else body
+    """The format of the head and the embedding, whose rounding goes straight into the logits."""
+    if not body.is_integer:
+        return body
+    return FORMATS["sym_int6" if body.bits <= 4 and not body.is_imported else "sym_int8"]

@@ -7,7 +7,8 @@ import transformers
 from transformers.initialization import no_init_weights
 
 from lowbit import backends
-from lowbit.hf.convert import Options, convert
+from lowbit.hf.convert import convert
+from lowbit.hf.options import Options
 
 
 def random_model(config: Any, low_bit: str | None, device: str | torch.device) -> Any:
@@ -24,4 +25,4 @@ def random_model(config: Any, low_bit: str | None, device: str | torch.device) -
         noise = torch.randn(rows + columns, generator=generator, device=device).mul_(0.02).to(parameter.dtype)
         parameter.data = noise.unfold(0, columns, 1)[:rows].unflatten(0, parameter.shape[:-1])
     model.tie_weights()
-    return convert(model, options, torch.float32 if device.type == "cpu" else None, {"": device})
+    return convert(model, options, torch.float32 if device.type == "cpu" else None, {"": device}, is_fresh=True)

@@ -168,7 +168,7 @@ def attend(
     turns_at = turns_ptr + token * (2 * HEADS.pairs)
     queries = _read_heads(queries_at, turns_at, query_norm_ptr, eps, HEADS, HEADS.pairs)
     peak, mass = tl.full((ROWS, 1), LOWEST, tl.float32), tl.zeros((ROWS, 1), tl.float32)
-    sums = tl.zeros((ROWS, HEADS.width), tl.float32)
+    sums = tl.zeros(queries.shape, tl.float32)
     if STORES:
         key, value = _entry(qkv_ptr, turns_ptr, key_norm_ptr, eps, first, head, HEADS)
         own_key, own_value = _as_cached(key, HEADS), _as_cached(value, HEADS)

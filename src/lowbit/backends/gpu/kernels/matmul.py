@@ -45,12 +45,13 @@ def _row_terms(row_scales_ptr, bias_ptr, row):
 def _outputs(sums, token_scales, row_scales, bias, ENDING: tl.constexpr):
     """From sums [tokens, rows]."""
     y = sums.to(tl.float32) * (token_scales * row_scales[None, :]) + bias[None, :]
+    ACTIVATION: tl.constexpr = ENDING.activation
     y = capped(y * ENDING.scale, ENDING.cap)
     if ENDING.gated:
         gate, partner = tl.split(tl.reshape(y, (y.shape[0], y.shape[1] // 2, 2)))
-        y = activate(gate, ENDING.activation) * partner
+        y = activate(gate, ACTIVATION) * partner
     else:
-        y = activate(y, ENDING.activation)
+        y = activate(y, ACTIVATION)
     return y
 
 
