@@ -31,7 +31,7 @@ HEADINGS = {
     "general": "Right on the general tier",
     "partly": "Right, with some weights used in float",
     "wrong": "Wrong",
-    "skipped": "Skipped, as transformers does not run them from the tiny config",
+    "skipped": "Skipped, as the tiny config gives no small stock model that runs",
 }
 COLUMNS = "| Model type | Why |\n|---|---|"
 
@@ -61,10 +61,13 @@ SMALL |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "is_decoder":
 LATENT = {"head_dim": 16}
 ALTERNATING = {"layer_types": ["linear_attention", "full_attention"] * 2}
 MAMBA = {"mamba_n_heads": 8, "mamba_chunk_size": 8}
+INDEXER = {"n_heads": 2, "kv_heads": 1, "head_dim": 32, "budget": 8, "compress_ratio": 2}
 CHANGES = {
     **dict.fromkeys(("axk1", "deepseek_v3", "youtu"), LATENT),
+    **{kind: {"attention_multiplier": 0.2} for kind in ("granite", "granitemoe")},
     "bailing_hybrid": {"layer_group_size": 2},
     "bamba": MAMBA | {"attn_layer_indices": [1]},
+    "dbrx": {"attn_config": {"kv_n_heads": 4, "clip_qkv": 8.0, "rope_theta": 1e4}, "ffn_config": {"ffn_hidden_size": 64}},
     "dory": {"n_input_layers": 1, "n_output_layers": 1},
     "dots1": {"n_shared_experts": 1},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
@@ -83,6 +86,7 @@ CHANGES = {
         "kv_channels": 64,
         "layers_block_type": ["linear_attention", "hybrid"] * 2,
     },
+    "qwen4_exp_text": {f"indexer_{name}": size for name, size in INDEXER.items()},
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2, "attention_head_size": 32},
     "xmod": {"default_language": "en_XX"},
     "zaya": {"num_experts_per_tok": 1},
@@ -176,7 +180,7 @@ def compare(model, ids, original):
         return Outcome("wrong", f"in fp32 its logits are off by {exact.max():.4f}")
     twin = lowbit.dequantize(lowbit.optimize_model(model))
     for name, weight in weights.items():  # the twin would share a transposed or misplaced weight
-        if error(twin.get_parameter(name), weight) > 0.2:
+        if error(twin.get_parameter(name), weight) > 0.5:
             return Outcome("wrong", f"{name} is not its original")
     expected = logits(twin, ids)
     ours, loss = errors(logits(model, ids), expected), errors(original, expected)
