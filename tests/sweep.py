@@ -67,7 +67,10 @@ CHANGES = {
     **{kind: {"attention_multiplier": 0.2} for kind in ("granite", "granitemoe")},
     "bailing_hybrid": {"layer_group_size": 2},
     "bamba": MAMBA | {"attn_layer_indices": [1]},
-    "dbrx": {"attn_config": {"kv_n_heads": 4, "clip_qkv": 8.0, "rope_theta": 1e4}, "ffn_config": {"ffn_hidden_size": 64}},
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 4, "clip_qkv": 8.0, "rope_theta": 1e4},
+        "ffn_config": {"ffn_hidden_size": 64},
+    },
     "dory": {"n_input_layers": 1, "n_output_layers": 1},
     "dots1": {"n_shared_experts": 1},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},

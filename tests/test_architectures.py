@@ -10,7 +10,7 @@ import lowbit
 from lowbit.hf import view
 
 
-@pytest.mark.parametrize("kind", ["gpt_oss", "llama4_text", "jetmoe", "mamba", "bloom", "qwen3_next"])
+@pytest.mark.parametrize("kind", ["gpt_oss", "llama4_text", "jetmoe", "mamba", "olmo", "bloom", "qwen3_next"])
 def test_an_architecture_is_wholly_converted_and_right(kind):
     outcome = sweep.check(kind)
     assert outcome.verdict in ("fast", "general"), outcome.detail

@@ -39,7 +39,7 @@ def test_phi3_vision(run, tmp_path, low_bit):
     save(*phi3_v(), tmp_path)
     picture(30, 20).save(image := tmp_path / "image.jpg")
     line, report = run("phi3_vision.py", "w5", image, image, "--tokens", 3, "--low-bit", low_bit)
-    assert re.fullmatch(r"w\d+ w\d+ w\d+", line) and report.fast_path
+    assert re.fullmatch(r"w\d+ w\d+ w\d+", line) and report.fast_path and not report.notes
     assert report.layers["model.vision_embed_tokens.img_projection.0"].startswith(low_bit)
 
 

@@ -19,6 +19,7 @@ from lowbit.engine import Decoder, Layer, Sequence
 from lowbit.engine.cache import BlockPool
 from lowbit.hf import probe
 from lowbit.hf.families import Unsupported, read_activation, read_linear, read_norm
+from lowbit.hf.families.family import MAX_HEAD_DIM
 from lowbit.hf.fast_path import Watch
 from lowbit.hf.packed import packed
 
@@ -94,6 +95,8 @@ def _read(layer: Any, width: int) -> tuple[Decoder, Backend]:
     try:
         heads, mlp = layer.self_attn, layer.mlp
         qkv, size = read_linear(*shared_inputs(layer)), heads.head_dim
+        if size > MAX_HEAD_DIM or size % 2:
+            raise Unsupported(f"attention with heads of {size} has no kernel")
         counts = (rows // size for rows in qkv.matrix.parts[:2])
         described = Layer(
             read_norm(layer.layer_norm1),
@@ -115,9 +118,10 @@ def _read(layer: Any, width: int) -> tuple[Decoder, Backend]:
 
 def _probe(decoder: Decoder, backend: Backend, stock: Callable, x: Tensor) -> None:
     expected = stock(x, None)
-    change = isinstance(expected, Tensor) and (expected - x).float().norm()
-    allowed = probe.TOLERANCE * change + 2 * torch.finfo(x.dtype).eps * x.float().norm()
-    if change is False or not (_run(decoder, backend, x) - expected).float().norm() <= allowed:
+    if not isinstance(expected, Tensor):
+        raise Unsupported("a layer returns more than its hidden states")
+    allowed = probe.TOLERANCE * (expected - x).float().norm() + 2 * torch.finfo(x.dtype).eps * x.float().norm()
+    if not (_run(decoder, backend, x) - expected).float().norm() <= allowed:
         raise Unsupported("a layer does not compute what its description says")
 
 
