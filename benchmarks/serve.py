@@ -1,6 +1,6 @@
 """Time `lowbit serve` over HTTP on loopback, and speculation in `generate`.
 
-    python benchmarks/serve.py throughput HuggingFaceTB/SmolLM2-1.7B-Instruct --llama-server PATH --gguf PATH
+    python benchmarks/serve.py throughput HuggingFaceTB/SmolLM2-1.7B-Instruct --peers benchmarks/.peers
     python benchmarks/serve.py throughput benchmarks/llama-3-8b.json --device cuda --clients 64
 
 For throughput, MODEL may be a config's .json file: that shape, with random weights and a made-up vocabulary.
@@ -17,7 +17,7 @@ import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 from pathlib import Path
 from typing import NamedTuple
@@ -60,7 +60,7 @@ def host_shape(arguments):
     from lowbit.serve.settings import Settings
 
     model = random_model(AutoConfig.from_pretrained(arguments.model), arguments.low_bit, arguments.device)
-    settings = Settings(lookahead=0, prefix_reuse=False, max_running=max(arguments.clients, Settings.max_running))
+    settings = Settings(lookahead=0, prefix_reuse=False, max_running=arguments.clients)
     service = Service(model, tokenizer_of(arguments.model), arguments.model, settings)
     app.run(service, app.reserve("127.0.0.1", arguments.port))
 
@@ -87,13 +87,15 @@ def lowbit_server(arguments, *options):
     return started([sys.executable, "-m", "lowbit", "serve", *common, *options])
 
 
-def llama_server(arguments):
+def llama_rate(arguments):
     import torch
 
-    context = arguments.clients * (arguments.prompt_tokens + arguments.new_tokens + 64)
-    sizes = ["--parallel", arguments.clients, "--ctx-size", context, "--threads", torch.get_num_threads()]
-    options = ["--no-cache-prompt", "--cache-ram", 0, "--offline", "--verbosity", 1, "--host", "127.0.0.1"]
-    return started([arguments.llama_server, "--model", arguments.gguf, *map(str, sizes + options)])
+    python, model = arguments.peers / "env/bin/python", arguments.peers / f"{Path(arguments.model).name}.Q4_0.gguf"
+    sizes = map(str, (torch.get_num_threads(), arguments.clients, arguments.prompt_tokens, arguments.new_tokens))
+    run = subprocess.run([python, Path(__file__).with_name("llama_crowd.py"), model, *sizes], capture_output=True)
+    if run.returncode:
+        sys.exit(run.stderr.decode()[-2000:])
+    return arguments.clients * arguments.new_tokens / float(run.stdout)
 
 
 @contextmanager
@@ -147,28 +149,21 @@ def random_chats(tokenizer):
 
 def throughput(arguments):
     """Output tokens over the time from the first request to the last token, so prefill counts against it."""
-    with ExitStack() as stack:
-        pool = stack.enter_context(ThreadPoolExecutor(arguments.clients))
-        making = pool.submit(lambda: random_chats(tokenizer_of(arguments.model)))
-        ports = {"lowbit": stack.enter_context(lowbit_server(arguments, *PLAIN))}
-        if arguments.llama_server:
-            ports["llama.cpp"] = stack.enter_context(llama_server(arguments))
-        sampling = {"temperature": arguments.temperature, "top_p": arguments.top_p}
-
-        def crowd(port, clients, count):
-            chats, start = [making.result()(arguments.prompt_tokens) for _ in range(clients)], time.perf_counter()
-            answers = list(pool.map(lambda messages: chat(port, messages, max_tokens=count, **sampling), chats))
-            seconds = time.perf_counter() - start
-            lengths = {(answer.usage["prompt_tokens"], answer.usage["completion_tokens"]) for answer in answers}
-            assert lengths == {(arguments.prompt_tokens, count)}, lengths
-            return clients * count / seconds, statistics.median(answer.first_seconds for answer in answers)
-
-        for port in ports.values():
-            crowd(port, 2, 4)
+    clients, length, count = arguments.clients, arguments.prompt_tokens, arguments.new_tokens
+    make = random_chats(tokenizer_of(arguments.model))
+    options = {"max_tokens": count, "temperature": arguments.temperature, "top_p": arguments.top_p}
+    with lowbit_server(arguments, *PLAIN, "--max-running", str(clients)) as port, ThreadPoolExecutor(clients) as pool:
+        chat(port, make(length), **options | {"max_tokens": 4})
         for _ in range(arguments.rounds):
-            for name, port in ports.items():
-                rate, first = crowd(port, arguments.clients, arguments.new_tokens)
-                print(f"{name}: {rate:,.1f} output tokens/s, first token after {first:.2f} s (median)", flush=True)
+            chats, start = [make(length) for _ in range(clients)], time.perf_counter()
+            answers = list(pool.map(lambda messages: chat(port, messages, **options), chats))
+            rate = clients * count / (time.perf_counter() - start)
+            lengths = {(answer.usage["prompt_tokens"], answer.usage["completion_tokens"]) for answer in answers}
+            assert lengths == {(length, count)}, lengths
+            first = statistics.median(answer.first_seconds for answer in answers)
+            print(f"lowbit: {rate:,.1f} output tokens/s, first token after {first:.2f} s (median)", flush=True)
+            if arguments.peers:
+                print(f"llama.cpp: {llama_rate(arguments):,.1f} output tokens/s", flush=True)
 
 
 def load(arguments):
@@ -289,17 +284,14 @@ def main():
     parser.add_argument("--new-tokens", type=int, default=128)
     parser.add_argument("--temperature", type=float, default=0, help="for throughput")
     parser.add_argument("--top-p", type=float, default=1, help="for throughput")
-    parser.add_argument("--llama-server", help="llama.cpp's server, to time beside lowbit's")
-    parser.add_argument("--gguf", help="the same model for it, as peers.py makes one")
+    parser.add_argument("--peers", type=Path, help="for throughput: the folder that peers.py filled, to time llama.cpp")
     parser.add_argument("--text", type=Path, help="prose with a paragraph a line, for speculation and second-turn")
     parser.add_argument("--requests", type=int, default=5000, help="for soak")
-    parser.add_argument("--cache-gb", type=float, default=0.05, help="for soak")
+    parser.add_argument("--cache-gb", type=float, default=0.15, help="for soak")
     parser.add_argument("--port", type=int, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.work in ("speculation", "second-turn") and not arguments.text:
         parser.error(f"{arguments.work} needs --text")
-    if bool(arguments.llama_server) != bool(arguments.gguf):
-        parser.error("--llama-server and --gguf go together")
     works[arguments.work](arguments)
 
 
