@@ -50,6 +50,11 @@ def test_each_form_of_line_is_answered_as_by_generate(batch, folder, tmp_path):
     assert rows(tmp_path / "raw.jsonl")[0]["text"] == expected
 
 
+def test_an_answer_ends_with_the_context(batch, tmp_path):
+    assert batch([json.dumps("a" * 695)], "--raw") == 0
+    assert rows(tmp_path / "out.jsonl")[0]["response"]["usage"]["total_tokens"] == 700
+
+
 def test_a_file_from_windows_gives_the_same_answers(batch, tmp_path):
     assert batch(PROMPTS) == batch(("\r\n\r\n".join(PROMPTS) + " \r\n").encode("utf-8-sig"), output="other.jsonl") == 0
     clean, other = (rows(tmp_path / name) for name in ("out.jsonl", "other.jsonl"))

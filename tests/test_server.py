@@ -189,7 +189,7 @@ MALFORMED = [
     (user(None), 400, "needs content"),
     (user([image("data:image/png;base64,")]), 400, "takes no images"),
     (user("a" * 800) | {"stream": True}, 400, "has 819 tokens, but the model's context is 700"),
-    (user("a" * 500_000), 400, "at least .* tokens, but the model's context is 700"),
+    (user("a" * 500_000), 400, "over .* tokens, but the model's context is 700"),
     ({"max_tokens": 690}, 400, "24 tokens and asks for 690 more"),
     ({"max_tokens": 0}, 400, "max_tokens"),
     ({"temperature": -1}, 400, "temperature"),
@@ -308,6 +308,9 @@ def test_a_fault_of_ours_fails_its_request_and_not_the_next(server, monkeypatch)
             chat(server)
         with pytest.raises(openai.APIError, match="ZeroDivisionError"):
             list(chat(server, stream=True))
+    with monkeypatch.context() as patch, pytest.raises(openai.InternalServerError):
+        patch.setattr(server.service, "_decode", lambda _: 1 / 0)
+        chat(server)
     assert chat(server).choices
 
 

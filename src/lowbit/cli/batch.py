@@ -35,6 +35,8 @@ def batch(arguments: Namespace) -> int:
                     progress.write(f"{source}, line {row['line']}: {row['error']['message']}", file=sys.stderr)
                 progress.update()
 
+            if kept := len(lines) - len(remaining):
+                progress.write(f"Keeping the {kept} answers of an earlier run.", file=sys.stderr)
             if remaining:
                 _answer(arguments, remaining, write)
     summary = f"{len(lines) - len(failures)} of {len(lines)} lines are answered in {arguments.output}."

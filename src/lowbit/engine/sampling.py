@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from lowbit.backends import Backend
 
@@ -156,18 +157,25 @@ def _sample(choosers: list[Chooser], logits: Tensor, backend: Backend) -> Tensor
 def least_kept(probabilities: Tensor, top_k: list[int], top_p: list[float]) -> Tensor:
     """[rows, 1]: the lowest probability that stays after top-k, and then top-p of what is left."""
     size, device = probabilities.shape[1], probabilities.device
-    count = min(max(top_k), size) if all(top_k) else size
-    if probabilities.is_cpu:  # numpy's sort is vectorised, and torch's is not
-        values = probabilities.numpy()
-        if not all(top_k):  # tokens under this bound add up to less than top-p drops, and they are nearly all
-            likely = max(int(np.count_nonzero(row >= (1 - max(top_p)) / size)) for row in values)
-            count = min(max(likely, *top_k, 1), size)
-        ranked = torch.from_numpy(np.sort(np.partition(values, -count)[:, -count:])).flip(-1)
+    if probabilities.is_cpu:
+        rows = list(map(_ranked, probabilities.numpy(), top_k, top_p))
+        ranked, counts = pad_sequence(rows, batch_first=True), list(map(len, rows))
     else:
-        ranked = probabilities.topk(count).values if count < size else probabilities.sort(descending=True).values
-    mass, last = ranked.cumsum(-1), _column([min(k or count, count) - 1 for k in top_k], device, torch.int64)
+        counts = [min(k or size, size) for k in top_k]
+        ranked = (probabilities.topk(max(counts)) if max(counts) < size else probabilities.sort(descending=True)).values
+    mass, last = ranked.cumsum(-1), _column([count - 1 for count in counts], device, torch.int64)
     totals = mass.gather(1, last).where(_column(top_k, device) > 0, 1)
     return ranked.gather(1, torch.searchsorted(mass, totals * _column(top_p, device)).minimum(last))
+
+
+def _ranked(row: np.ndarray, top_k: int, top_p: float) -> Tensor:
+    """The probabilities that may stay, falling. Numpy's sort is vectorised, and torch's is not."""
+    # Without top-k, those under the bound add up to less than top-p drops, and they are nearly all.
+    bound = 0 if top_k else (1 - top_p) / len(row) / 2
+    likely = row.compress(~(row <= bound))  # a NaN stays, so that there is always one
+    if 0 < top_k < len(likely):
+        likely = np.partition(likely, -top_k)[-top_k:]
+    return torch.from_numpy(np.sort(likely)).flip(0)
 
 
 def _draw(weights: Tensor, uniform: Tensor, width: int = 256) -> Tensor:

@@ -1,8 +1,9 @@
 """Choose next tokens exactly as transformers does, random numbers included, with less work over the vocabulary."""
 
-from collections.abc import Callable
-from itertools import pairwise
+from functools import partial
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import (
@@ -14,6 +15,7 @@ from transformers import (
 )
 
 from lowbit.backends import Backend
+from lowbit.engine.sampling import least_kept
 
 
 class Sampler:
@@ -25,7 +27,7 @@ class Sampler:
             ban = rest.pop(0)
             until = ban.min_length if hasattr(ban, "min_length") else ban.prompt_length_to_skip + ban.min_new_tokens
             self._bans.append((until, [token for token in ban.eos_token_id.flatten().tolist() if token < vocabulary]))
-        self._processors = LogitsProcessorList(_fused(rest))
+        self._processors = [_quicker(processor) for processor in rest]
 
     @property
     def needs_history(self) -> bool:
@@ -35,7 +37,10 @@ class Sampler:
         """May overwrite `logits`. `history` need only be up to date if `needs_history`."""
         for token in self._banned(length):
             logits.select(1, token).fill_(-torch.inf)
-        return self._processors(history, logits.to(history.device)) if self._processors else logits
+        scores = logits.to(history.device) if self._processors else logits
+        for processor in self._processors:  # a `LogitsProcessorList` would inspect each one's signature at every call
+            scores = processor(history, scores)
+        return scores
 
     def choose(self, scores: Tensor) -> Tensor:
         return _draw(scores.softmax(-1)) if self._do_sample else scores.argmax(-1)
@@ -52,29 +57,41 @@ class Sampler:
 
 def _draw(probabilities: Tensor) -> Tensor:
     """`torch.multinomial`, which divides by exponential noise and takes the largest."""
-    if probabilities.is_cpu:  # torch makes that noise from these same numbers, but one logarithm at a time
-        noise = torch.rand(probabilities.shape, dtype=torch.float64, device="cpu").float().neg_().log1p_()
-        ratios = probabilities.div(noise.clamp_max_(-1e-30)).detach().numpy()
-        if ratios.min(-1).max() < 0:  # or else there is a NaN, for torch to report
-            return torch.from_numpy(ratios.argmin(-1))
-    return torch.multinomial(probabilities, 1)[:, 0]
+    if not probabilities.is_cpu or np.isnan((values := probabilities.detach().numpy()).max()):  # torch reports a NaN
+        return torch.multinomial(probabilities, 1)[:, 0]
+    # Torch makes that noise from these same numbers, but one logarithm at a time, and for every token.
+    uniform, tokens = torch.rand(values.shape, dtype=torch.float64, device="cpu").numpy(), []
+    for row, numbers in zip(values, uniform):
+        # The noise is at least its uniform number, which rules out nearly all tokens against the likeliest.
+        likeliest = row.argmax()
+        (rivals,) = (row * _noise(numbers[likeliest]) >= numbers * row[likeliest]).nonzero()
+        tokens.append(rivals[(row[rivals] / _noise(numbers[rivals])).argmax()])
+    return torch.tensor(tokens, device="cpu")
 
 
-def _fused(processors: list) -> list:
-    for index, (first, second) in enumerate(pairwise(processors)):
-        if (type(first), type(second)) == (TopKLogitsWarper, TopPLogitsWarper) and first.filter_value == -torch.inf:
-            return [*processors[:index], _top_k_then_p(first, second), *processors[index + 2 :]]
-    return processors
+def _noise(uniform: Any) -> Any:
+    return np.maximum(-np.log1p(-uniform), 1e-30)
 
 
-def _top_k_then_p(top_k: TopKLogitsWarper, top_p: TopPLogitsWarper) -> Callable[[Tensor, Tensor], Tensor]:
-    """Top-p sorts the whole vocabulary, though only k tokens are left in it."""
+def _quicker(processor: Any) -> Any:
+    quicker = {TopKLogitsWarper: _top_k, TopPLogitsWarper: _top_p}.get(type(processor))
+    return partial(quicker, processor) if quicker and processor.min_tokens_to_keep == 1 else processor
 
-    def process(history: Tensor, scores: Tensor) -> Tensor:
-        best, tokens = scores.topk(min(top_k.top_k + 1, scores.shape[-1]))
-        # Transformers keeps ties for the last place, so those, which are rare, go its own way.
-        if not scores.is_cpu or best.shape[-1] <= top_k.top_k or (best[:, -1] == best[:, -2]).any():
-            return top_p(history, top_k(history, scores))
-        return torch.full_like(scores, -torch.inf).scatter_(1, tokens[:, :-1], top_p(history, best[:, :-1]))
 
-    return process
+def _top_k(stock: TopKLogitsWarper, history: Tensor, scores: Tensor) -> Tensor:
+    if not scores.is_cpu or stock.top_k >= scores.shape[1]:
+        return stock(history, scores)
+    values = scores.numpy()
+    least = np.partition(values, -stock.top_k)[:, -stock.top_k, None]
+    return torch.from_numpy(np.where(values < least, np.float32(stock.filter_value), values))
+
+
+def _top_p(stock: TopPLogitsWarper, history: Tensor, scores: Tensor) -> Tensor:
+    """Transformers sorts the whole vocabulary. It also splits a tie for the last place, so a tie goes its own way."""
+    if scores.is_cpu:
+        probabilities = scores.softmax(-1)
+        least = least_kept(probabilities, [0] * len(scores), [stock.top_p] * len(scores)).numpy()
+        if np.count_nonzero(probabilities.numpy() == least) == len(scores):
+            dropped = probabilities.numpy() < least
+            return torch.from_numpy(np.where(dropped, np.float32(stock.filter_value), scores.numpy()))
+    return stock(history, scores)

@@ -79,11 +79,12 @@ def generate_alone(model: Any, job: Job, inputs: dict[str, Any], between_tokens:
     backend = backends.for_device(model.device)
 
     def force(history: Tensor, logits: Tensor) -> Tensor:
-        ((token, logprobs),) = choose([job.chooser], logits.clone(), backend).read()
-        job.tokens.append(token)
-        job.is_over = not job.goes_on_after(token, logprobs)
-        between_tokens()
-        return torch.full_like(logits, -torch.inf).index_fill_(1, backend.upload([token]), 0)
+        if not job.is_over:  # on an accelerator, `generate` may notice that a step late
+            ((token, logprobs),) = choose([job.chooser], logits.clone(), backend).read()
+            job.tokens.append(token)
+            job.is_over = not job.goes_on_after(token, logprobs)
+            between_tokens()
+        return torch.full_like(logits, -torch.inf).index_fill_(1, backend.upload(job.tokens[-1:]), 0)
 
     ids = torch.tensor([job.tokens], device="cpu")
     options = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "eos_token_id": None}

@@ -21,6 +21,7 @@ from lowbit.serve.protocol import Chat, Completion, Refusal, read_json
 from lowbit.serve.service import Call, Service, refusal_for
 
 CLIENT_LEFT = 499
+DRAIN_SECONDS = 600
 STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
@@ -151,7 +152,10 @@ def run(service: Service, listener: socket.socket, api_key: str | None = None) -
     signal.signal(signal.SIGTERM, lambda *_: None)  # uvicorn raises it again once it has drained
     gc.freeze()  # or each full collection would walk all of torch and transformers between two steps
     try:
-        uvicorn.Server(uvicorn.Config(create_app(service, api_key), log_level="warning")).run([listener])
+        config = uvicorn.Config(
+            create_app(service, api_key), log_level="warning", timeout_graceful_shutdown=DRAIN_SECONDS
+        )
+        uvicorn.Server(config).run([listener])
     finally:
         service.close()
         gc.unfreeze()

@@ -24,7 +24,7 @@ class Defaults:
 
 
 async def answer_all(service: Service, lines: Iterable[Line], defaults: Defaults, write: Callable[[Row], None]) -> None:
-    remaining = iter(lines)
+    remaining, service.shortens_answers = iter(lines), True  # one limit has to serve prompts of all lengths
 
     async def work() -> None:
         for line in remaining:

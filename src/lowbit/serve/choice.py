@@ -60,10 +60,10 @@ class Choice(Job):
             self._logprobs.append((token, logprobs))
         return not self.text.has_stopped
 
-    def take(self) -> Delta | Exception | None:
+    def take(self) -> Delta | None:
         """All since the last call. The first one after the choice is over is the last."""
-        if self.error or (self.written == self._reported and not self.is_over):
-            return self.error
+        if self.written == self._reported and not self.is_over:
+            return None
         delta = Delta(self.index, self.text.take(self.is_over), self._logprobs)
         self._logprobs, self._reported = [], self.written
         if self.calls:

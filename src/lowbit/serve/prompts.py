@@ -14,6 +14,7 @@ from lowbit.serve.protocol import Chat, Message, Refusal, TextPart, read_json
 from lowbit.serve.settings import Settings
 
 JOINER = "\N{WORD JOINER}"  # it shows as nothing
+QUICK_CHARACTERS = 400_000  # tokenized in a few tenths of a second
 DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 
 
@@ -30,7 +31,6 @@ class Prompter:
         self.tokenizer = getattr(processor, "tokenizer", processor)
         self._processor, self._context, self._vocabulary, self._settings = processor, context, vocabulary, settings
         self._sees = processor is not self.tokenizer
-        self._longest_token = max(map(len, self.tokenizer.get_vocab())) + 1
         added = self.tokenizer.added_tokens_decoder.values()
         controls = [re.escape(token.content) for token in added if token.special and len(token.content) > 1]
         self._controls = re.compile("|".join(controls) or "(?!)")
@@ -39,11 +39,9 @@ class Prompter:
         self.tokenizer("")  # its first call changes settings, which two threads may not do at once
 
     def completion(self, prompt: str | list[int]) -> Prompt:
-        if isinstance(prompt, str):
-            return Prompt(self._encode(prompt, self._lacks_start(prompt)))
-        if prompt and not 0 <= min(prompt) <= max(prompt) < self._vocabulary:
-            raise Refusal(f"A prompt's token ids must be from 0 to {self._vocabulary - 1}.", "prompt")
-        return Prompt(prompt)
+        return Prompt(
+            self._encode(prompt, self._lacks_start(prompt)) if isinstance(prompt, str) else self._checked(prompt)
+        )
 
     def chat(self, request: Chat) -> Prompt:
         if not self._processor.chat_template:
@@ -67,13 +65,21 @@ class Prompter:
 
     def _encode(self, text: str, adds_specials: bool) -> list[int]:
         self._check_length(text)
-        return self.tokenizer(text, add_special_tokens=adds_specials, verbose=False).input_ids
+        return self._checked(self.tokenizer(text, add_special_tokens=adds_specials, verbose=False).input_ids)
 
     def _check_length(self, text: str) -> None:
-        """Tokenizing megabytes would take many seconds."""
-        if (least := len(text) // self._longest_token) > self._context:
-            message = f"The prompt has at least {least} tokens, but the model's context is {self._context}. Shorten it."
-            raise Refusal(message, code="context_length_exceeded")
+        """Tokenizing many megabytes takes many seconds, so a huge text is judged by ever longer starts of it."""
+        size = QUICK_CHARACTERS
+        while size < len(text):
+            if (least := len(self.tokenizer(text[:size], verbose=False).input_ids)) > self._context + 64:
+                message = f"The prompt has over {least - 64} tokens, but the model's context is {self._context}."
+                raise Refusal(f"{message} Shorten it.", code="context_length_exceeded")
+            size *= 2
+
+    def _checked(self, ids: list[int]) -> list[int]:
+        if ids and not 0 <= min(ids) <= max(ids) < self._vocabulary:
+            raise Refusal(f"A prompt's token ids must be from 0 to {self._vocabulary - 1}.", "prompt")
+        return ids
 
     def _pictures(self, urls: list[str]) -> list[Image]:
         if urls and not self._sees:

@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import from_json
 
+MOST_ITEMS = 10_000  # in a list of objects; checking millions would hold up every other request
+
 
 class Refusal(ValueError):
     """A request that gets an error in place of an answer."""
@@ -52,6 +54,9 @@ class ImagePart(Part):
     image_url: ImageUrl
 
 
+Parts = Annotated[list[Annotated[TextPart | ImagePart, Field(discriminator="type")]], Field(max_length=MOST_ITEMS)]
+
+
 def _as_parts(content: Any) -> Any:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
@@ -76,11 +81,9 @@ class ToolCall(Part):
 
 class Message(Part):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[
-        list[Annotated[TextPart | ImagePart, Field(discriminator="type")]], BeforeValidator(_as_parts)
-    ] = []
+    content: Annotated[Parts, BeforeValidator(_as_parts)] = []
     name: str | None = None
-    tool_calls: list[ToolCall] = []
+    tool_calls: list[ToolCall] = Field(default=[], max_length=128)
     tool_call_id: str | None = None
 
     @model_validator(mode="after")
@@ -134,7 +137,7 @@ class Ask(Part, extra="forbid"):
     model: str | None = None
     max_tokens: int | None = Field(None, ge=1)
     n: int = Field(1, ge=1, le=128)
-    seed: int | None = None
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     stop: Annotated[list[Annotated[str, Field(min_length=1, max_length=256)]], BeforeValidator(_listed)] = Field(
         [], max_length=32
     )
@@ -144,7 +147,7 @@ class Ask(Part, extra="forbid"):
     top_p: float | None = Field(None, ge=0, le=1)
     presence_penalty: float | None = Field(None, ge=-2, le=2)
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = None
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = Field(None, max_length=MOST_ITEMS)
     response_format: ResponseFormat = ResponseFormat()
     # Not OpenAI's, but usual among local servers:
     top_k: int | None = Field(None, ge=0, lt=2**31)
@@ -173,7 +176,7 @@ class Ask(Part, extra="forbid"):
 
 
 class Chat(Ask):
-    messages: list[Message] = Field(min_length=1, fail_fast=True)
+    messages: list[Message] = Field(min_length=1, max_length=MOST_ITEMS, fail_fast=True)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)

@@ -6,12 +6,11 @@ from contextlib import contextmanager
 from fastapi import FastAPI
 from ray import serve
 
-from lowbit.serve.app import create_app
+from lowbit.serve.app import DRAIN_SECONDS, create_app
 from lowbit.serve.service import Service
 from lowbit.serve.settings import Settings
 
 NAME = "lowbit"
-DRAIN_SECONDS = 600
 QUIET = {"enable_access_log": False, "log_level": "WARNING"}
 
 

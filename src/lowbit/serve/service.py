@@ -62,6 +62,8 @@ def refusal_for(error: Exception) -> Refusal:
 class Service:
     """One model, for the requests of one event loop."""
 
+    shortens_answers = False  # whether a `max_tokens` that overruns the context is cut to fit, rather than refused
+
     def __init__(self, model: Any, processor: Any, name: str, settings: Settings) -> None:
         """`processor` is the model's tokenizer, or its processor if it takes images."""
         self.model, self.name, self.settings = model, name, settings
@@ -168,11 +170,11 @@ class Service:
     def _limit(self, length: int, most: int | None) -> int:
         if length == 0:
             raise Refusal("The prompt is empty. Give at least one token.", "prompt")
-        if length + (most or 1) > self.context:
-            wanted = f" and asks for {most} more" if most and length < self.context else ""
+        if length >= self.context or (most and length + most > self.context and not self.shortens_answers):
+            wanted = f" and asks for {most} more" if length < self.context else ""
             message = f"The prompt has {length} tokens{wanted}, but the model's context is {self.context}."
             raise Refusal(f"{message} Leave room for the answer.", code="context_length_exceeded")
-        return length + most if most else self.context
+        return min(length + (most or self.context), self.context)
 
     def _sampling(self, request: Chat | Completion) -> Sampling:
         given = request.model_dump(include={field.name for field in fields(Sampling)}, exclude_none=True)

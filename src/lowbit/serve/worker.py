@@ -33,7 +33,7 @@ class Worker:
         self.output_tokens = 0  # of choices that are over
         self._model, self._batcher = model, batcher
         self._orders: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._is_closing, self._flushed = False, 0.0
+        self._batches_images, self._is_closing, self._flushed = True, False, 0.0
         self._thread = threading.Thread(target=self._run, name="lowbit-worker", daemon=True)
         self._thread.start()
 
@@ -58,18 +58,18 @@ class Worker:
     def _add(self, choices: list[Choice]) -> None:
         for choice in choices:
             self.open[choice] = None
-            (self._batcher.scheduler.add if self._batcher else self.in_turn.append)(choice)
+            if self._batcher and (self._batches_images or not choice.prompt.inputs):
+                self._batcher.scheduler.add(choice)
+            else:
+                self.in_turn.append(choice)
 
     def _drop(self, choices: list[Choice]) -> None:
         for choice in filter(self.open.__contains__, choices):
             if self._batcher and choice not in self.in_turn:
                 self._batcher.end(choice)
             choice.is_over = True
-            self._retire(choice)
-
-    def _retire(self, choice: Choice) -> None:
-        del self.open[choice]
-        self.output_tokens += choice.written
+            del self.open[choice]
+            self.output_tokens += choice.written
 
     @torch.no_grad()
     def _run(self) -> None:
@@ -98,13 +98,17 @@ class Worker:
         parcels: dict[AbstractEventLoop, list] = defaultdict(list)
         for choice in choices:
             if isinstance(choice.error, Unsupported) and choice not in self.in_turn:
-                log.warning("A request runs alone through model.generate, as %s.", choice.error)
-                choice.error, choice.is_over = None, False
+                log.warning("This model's requests with images run alone through model.generate: %s.", choice.error)
+                self._batches_images, choice.error, choice.is_over = False, None, False
                 self.in_turn.append(choice)
-            if news := choice.take():
+            try:
+                news = choice.error or choice.take()
+            except Exception as error:  # it must not end the thread, and with it every other request
+                news = error
+            if news:
                 parcels[choice.loop].append((choice.news, news))
-            if choice.is_over:
-                self._retire(choice)
+            if choice.is_over or isinstance(news, Exception):
+                self._drop([choice])
         for loop, parcel in parcels.items():
             with suppress(RuntimeError):  # the loop has closed, so nobody is listening
                 loop.call_soon_threadsafe(_deliver, parcel)
