@@ -10,6 +10,7 @@ from tiny_vision import phi3_v, picture, question, save, smolvlm
 
 import lowbit
 from lowbit.cli import main
+from lowbit.cli.loading import load_model
 
 
 @pytest.fixture(scope="module")
@@ -98,6 +99,11 @@ def test_bench_gives_json(folder, capsys, weights):
     result = json.loads(capsys.readouterr().out)
     assert result["fast_path"] and result["prompt_tokens"] == 20
     assert result["decode_tokens_per_second"] > 0 and result["memory_bytes_per_second"] > 0
+
+
+def test_the_cache_s_bits_reach_the_model(folder):
+    arguments = lowbit.cli._parser().parse_args(["chat", folder, "--kv-cache-bits", "8"])
+    assert load_model(arguments).config.lowbit_kv_cache_bits == 8
 
 
 def test_latency_prints_what_it_returns(capsys):

@@ -1,5 +1,6 @@
 """Load the model that the command line names."""
 
+import os
 import sys
 from argparse import Namespace
 from typing import Any
@@ -8,10 +9,8 @@ import torch
 import transformers
 
 from lowbit.hf.inspection import report
-from lowbit.hf.load import is_low_bit
+from lowbit.hf.options import AUTO, DEFAULT_FORMAT  # noqa: F401
 from lowbit.transformers import AutoModelForCausalLM, AutoModelForImageTextToText
-
-DEFAULT_FORMAT = "sym_int4"
 
 
 def set_up(arguments: Namespace) -> None:
@@ -27,7 +26,8 @@ def load_model(arguments: Namespace, with_images: bool | None = False) -> Any:
     print(f"Loading {arguments.model}", file=sys.stderr)
     model = _auto_class(arguments, with_images).from_pretrained(
         arguments.model,
-        load_in_low_bit=arguments.low_bit or (None if is_low_bit(arguments.model) else DEFAULT_FORMAT),
+        load_in_low_bit=arguments.low_bit or AUTO,
+        kv_cache_bits=arguments.kv_cache_bits,
         device_map=arguments.device,
         trust_remote_code=arguments.trust_remote_code,
     )
@@ -39,12 +39,16 @@ def load_model(arguments: Namespace, with_images: bool | None = False) -> Any:
 
 def _auto_class(arguments: Namespace, with_images: bool | None) -> Any:
     """Where a model can be loaded with or without its vision tower, the tower comes only if it is needed."""
+    if os.path.isfile(arguments.model):
+        if with_images:
+            raise ValueError(f"{arguments.model} is a single file, and so holds no vision tower that lowbit can read.")
+        return AutoModelForCausalLM
     try:
         config = transformers.AutoConfig.from_pretrained(arguments.model, trust_remote_code=arguments.trust_remote_code)
-    except (OSError, ValueError):  # a GGUF file, or a fault that loading will explain
-        config = None
+    except (OSError, ValueError):  # loading will explain
+        return AutoModelForCausalLM
     sees = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    if with_images and config is not None and not sees:
+    if with_images and not sees:
         raise ValueError(f"{arguments.model} is a {config.model_type} model, which takes no images.")
     needs_tower = with_images is not False or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     return AutoModelForImageTextToText if sees and needs_tower else AutoModelForCausalLM

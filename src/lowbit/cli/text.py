@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from PIL.Image import Image
-from transformers import AutoProcessor, AutoTokenizer, DynamicCache, TextStreamer
+from transformers import AutoProcessor, DynamicCache, TextStreamer
 
 from lowbit import images
 from lowbit.bench import Stopwatch
@@ -16,13 +16,14 @@ from lowbit.cli.loading import load_model, set_up
 from lowbit.hf.forward import CACHE_NAME
 from lowbit.hf.inspection import report
 from lowbit.hf.limits import check_prompt, context_length
+from lowbit.hf.load import load_tokenizer
 
 
 class Writer:
     def __init__(self, arguments: Namespace, with_images: bool = False) -> None:
         set_up(arguments)
         self.model = load_model(arguments, with_images)
-        self.tokenizer = AutoTokenizer.from_pretrained(arguments.model, trust_remote_code=arguments.trust_remote_code)
+        self.tokenizer = load_tokenizer(arguments.model, trust_remote_code=arguments.trust_remote_code)
         self.system = [{"role": "system", "content": arguments.system}] if arguments.system else []
         self._limit = arguments.max_new_tokens
         self._options = {
