@@ -18,6 +18,7 @@ pytestmark = pytest.mark.skipif(not HAS_CARD, reason="needs an NVIDIA card")
     + [
         ("llama", "sym_int4", 0.05),
         ("mistral", "nf3", 0.05),
+        ("gptj", "bf16", 0.02),
         ("qwen2_moe", "fp16", 0.05),
         ("granitemoe", "sym_int4", 0.08),
     ],

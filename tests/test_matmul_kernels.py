@@ -68,7 +68,7 @@ def check_matmul(backend, format, columns, rows, counts):
 
 @each_format
 def test_matmul(backend, format):
-    check_matmul(backend, format, 380, 70, [1, 2, 3, 7, 45])
+    check_matmul(backend, format, 380, 70, [1, 2, 3, 7, 45, 260] if "gpu" not in backend.name else [1, 7, 260])
 
 
 @each_kind
@@ -133,3 +133,10 @@ def test_outliers_stay_close_and_nan_stays_nan(backend, format, tokens):
 def test_lookup(backend, format):
     table, ids = quantized(backend, format, torch.randn(83, 100)), torch.tensor([82, 0, 17, 17])
     assert error(backend.lookup(table, ids.to(backend.device)), formats.dequantize(backend.unpack(table))[ids]) < 1e-5
+
+
+@pytest.mark.parametrize("activation", [None, "gelu_tanh", "relu"])
+def test_bfloat16_inputs_need_no_preparing(backend, activation):
+    matrix = quantized(backend, formats.resolve("bf16"), torch.randn(64, 128))
+    linear = Linear(matrix, torch.randn(64, device=backend.device), activation)
+    assert error(*both(backend, torch.randn(260, 128).bfloat16(), linear)) < 5e-3

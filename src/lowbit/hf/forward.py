@@ -20,7 +20,7 @@ CACHE_NAME = "cache" if "cache" in BaseModelOutputWithPast.__dataclass_fields__ 
 OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
 UNDERSTOOD = {
     *("input_ids", "inputs_embeds", "attention_mask", "position_ids", "cache", "past_key_values", "use_cache"),
-    *("return_dict", "num_items_in_batch", PREFILL),
+    *("return_dict", "num_items_in_batch", "logits_to_keep", PREFILL),
 }
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from lowbit.hf import families, targets
+from lowbit.hf import families, targets, towers
 from lowbit.hf.model import Conversion, conversion_of, fast_stacks, obstacle, restore_class
 from lowbit.hf.packed import PackedWeight, packed_bytes, uninstall, views
 
@@ -72,7 +72,9 @@ def _notes(model: nn.Module, conversion: Conversion | None, weights: dict[str, P
     notes = []
     if names := [name for name, weight in weights.items() if not weight.calibrated]:
         problem = conversion and conversion.calibration_problem
-        cause = f"the pass over random tokens stopped ({problem})" if problem else "random tokens do not reach them"
+        cause = (
+            f"the pass over random tokens stopped ({problem})" if problem else "the made-up inputs do not reach them"
+        )
         notes.append(f"{some(names)}: rounded without input statistics, as {cause}")
     if names := [name for name, weight in weights.items() if weight.was_read_whole]:
         notes.append(f"{some(names)}: dequantized for an operation that has no kernel")
@@ -80,7 +82,7 @@ def _notes(model: nn.Module, conversion: Conversion | None, weights: dict[str, P
         notes.append(f"{some([name for name, weight in weights.items() if weight.note == note])}: {note}")
     for stack in fast_stacks(model):
         notes += [f"fell back {count} x: {reason}" for reason, count in stack.lowbit_fast_path.fallbacks.items()]
-    return notes
+    return notes + towers.notes(model)
 
 
 def dequantize(model: nn.Module) -> nn.Module:

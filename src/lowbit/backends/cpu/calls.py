@@ -86,6 +86,7 @@ def multiply(
             cap=linear.cap,
         ),
         runs=runs,
+        run_rows=matmul.run_rows(isa, matrix.format, prepared.stride(0)),
     )
 
 

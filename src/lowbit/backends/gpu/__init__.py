@@ -1,7 +1,7 @@
-"""The GPU backend: Triton kernels on the portable layout."""
+"""The GPU backend: Triton kernels on the portable layout, but for 8-bit codes, which it keeps as signed values."""
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 
@@ -14,7 +14,7 @@ from lowbit.backends.gpu import launch
 from lowbit.backends.gpu.program import GpuProgram
 from lowbit.backends.gpu.target import Target
 from lowbit.backends.operations import CacheShape, Linear
-from lowbit.formats import Matrix, pad_columns
+from lowbit.formats import Format, Matrix, pad_columns
 
 
 class GpuBackend(Backend):
@@ -32,6 +32,16 @@ class GpuBackend(Backend):
     @cached_property
     def capture_stream(self) -> torch.cuda.Stream:
         return torch.cuda.Stream(self.device)
+
+    def quantize(self, weights: Sequence[Tensor], format: Format, channel_scales: Tensor | None) -> Matrix:
+        return _flip_signs(super().quantize(weights, format, channel_scales))
+
+    def pack_into(self, matrix: Matrix, target: Matrix) -> None:
+        super().pack_into(matrix, target)
+        _flip_signs(target)
+
+    def unpack(self, matrix: Matrix) -> Matrix:
+        return _flip_signs(matrix.map(Tensor.clone, ["codes"])) if matrix.format.bits == 8 else matrix
 
     def linear(self, x: Tensor, linear: Linear) -> Tensor:
         x = pad_columns(x).contiguous()
@@ -79,3 +89,10 @@ class GpuBackend(Backend):
                 for work in (data.sum, lambda: torch._int_mm(square, square.T))
             )
         return Limits(data.nbytes / read, 2 * 8192**3 / multiply)
+
+
+def _flip_signs(matrix: Matrix) -> Matrix:
+    """In place. The tensor cores can then read the codes straight from shared memory."""
+    if matrix.format.bits == 8:
+        matrix.codes.bitwise_xor_(128)
+    return matrix

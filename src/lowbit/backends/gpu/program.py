@@ -128,6 +128,12 @@ def _stride(shape: Shape) -> int:
     return padded(shape.tokens + 1, 2)
 
 
+def _new_rows(x: Tensor, width: int, source: Linear | None) -> Tensor:
+    """A long prompt's inner rows are bfloat16 if their `source` layer's inputs were rounded as coarsely."""
+    is_narrow = source and source.matrix.format.dtype in (None, torch.bfloat16) and len(x) > launch.SPLIT_TOKENS
+    return x.new_empty((len(x), width), dtype=torch.bfloat16 if is_narrow else torch.float32)
+
+
 class Needs:
     """Runs a step on nothing, to learn what its input is and how attention cuts runs."""
 
@@ -183,7 +189,7 @@ class GpuOperations:
 
     def joined(self, x: Tensor, linears: Sequence[Linear], norm: Norm | None) -> Tensor:
         widths = [linear.width for linear in linears]
-        out = x.new_empty((len(x), sum(widths)))
+        out = _new_rows(x, sum(widths), linears[0])
         for linear, part in zip(linears, out.split(widths, 1)):
             launch.linear(self._target, x, linear, norm, part, arrivals=self._arrivals)
         return out
@@ -193,13 +199,9 @@ class GpuOperations:
         return x
 
     def linear(self, x: Tensor, linear: Linear, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
-        # A long prompt's widest rows are about to be rounded to int8 anyway.
-        is_narrow = linear.activation and linear.matrix.format.is_integer and len(x) > launch.SPLIT_TOKENS
-        out = (
-            x.new_empty((len(x), linear.width), dtype=torch.bfloat16 if is_narrow else torch.float32)
-            if residual is None
-            else residual
-        )
+        out = residual
+        if out is None:
+            out = _new_rows(x, linear.width, linear if linear.activation else None)
         launch.linear(self._target, x, linear, norm, out, residual is not None, self._arrivals)
         return out
 

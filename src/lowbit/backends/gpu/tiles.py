@@ -65,8 +65,13 @@ def for_one_token(matrix: Matrix, rows: int, target: Target) -> RowTile:
     """A few units a thread, and fewer when the rows take many waves of programs."""
     units = _units(matrix)
     warps = min(16, max(2, units // 64))
-    loads = 4 if rows > 128 * target.processors else 8
+    bits = matrix.format.bits
+    loads = 4 if (rows > 128 * target.processors and bits >= 4) or bits == 6 else 8
     return RowTile(PAD if target.is_interpreted else min(16, max(2, loads * 32 * warps // units)), units, warps)
+
+
+def for_attention(width: int, target: Target) -> dict[str, int]:
+    return {"num_warps": 4, "num_stages": 2 if target.is_hopper or width <= 64 else 1}
 
 
 def table_for(format: Format, target: Target) -> tuple[Tile, ...]:

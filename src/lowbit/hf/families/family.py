@@ -11,7 +11,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from lowbit.backends.operations import Attention, Linear, Rotary
 from lowbit.engine import Decoder, Layer
-from lowbit.formats import padded
+from lowbit.formats import PAD, padded
 from lowbit.hf.families.parts import (
     Unsupported,
     read_activation,
@@ -89,6 +89,8 @@ class Family:
             mlp_in = read_linear(*(getattr(mlp, name) for name in self.mlp_in))
             mlp_in = replace(mlp_in, activation=read_activation(getattr(mlp, self.activation)), gated=self.gated)
             mlp_out = read_linear(getattr(mlp, self.mlp_out))
+            if self.gated and len(self.mlp_in) == 1 and mlp_out.matrix.columns % PAD:
+                raise Unsupported(f"the fused MLP's width of {mlp_out.matrix.columns} is not a multiple of {PAD}")
         first, second, *after = (
             None if name is None or getattr(module, name) is None else read_norm(getattr(module, name))
             for name in (*self.norms, *self.output_norms)

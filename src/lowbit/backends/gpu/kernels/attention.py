@@ -60,6 +60,15 @@ def _entry(qkv_ptr, turns_ptr, key_norm_ptr, eps, token, head, HEADS: tl.constex
 
 
 @triton.jit
+def _queries(qkv_ptr, turns_ptr, norm_ptr, eps, token, head, HEADS: tl.constexpr):
+    heads_at, turns_at = (
+        qkv_ptr + token * HEADS.stride + head * HEADS.head_stride,
+        turns_ptr + token * (2 * HEADS.pairs),
+    )
+    return _read_heads(heads_at, turns_at, norm_ptr, eps, HEADS, HEADS.pairs)
+
+
+@triton.jit
 def _rounded(x):
     scale = tl.max(step_of(x.to(tl.float32), 127.0))
     return (x * (1 / scale) + ROUNDER).to(tl.int32, bitcast=True).to(tl.int8), scale
@@ -116,13 +125,19 @@ def _add_block(queries, keys, values, block, visible, window, scale, peak, mass,
 
 @triton.jit(do_not_specialize=["layer"])
 def store(
-    qkv_ptr, turns_ptr, key_norm_ptr, eps, slots_ptr, tables_ptr, layer, HEADS: tl.constexpr, OVERLAP: tl.constexpr
-):
-    """Put one token's key and value for one head in its slot."""
+    qkv_ptr, turns_ptr, key_norm_ptr, eps, slots_ptr, tables_ptr, layer, query_norm_ptr, queries_ptr,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """Put one token's key and value for one head in its slot, and perhaps its queries, ready for use, in `queries`."""
     let_next_start(OVERLAP)
     token, head = tl.program_id(0), tl.program_id(1)
     slot, table = tl.load(slots_ptr + token), tl.load(tables_ptr + token)
     wait_for_earlier(OVERLAP)
+    if queries_ptr is not None:
+        member = tl.minimum(tl.arange(0, ROWS)[:, None], GROUP - 1)
+        queries = _queries(qkv_ptr, turns_ptr, query_norm_ptr, eps, token, head * GROUP + member, HEADS)
+        place = (token * HEADS.kv_heads + head) * GROUP + member
+        tl.store(queries_ptr + place * HEADS.width + tl.arange(0, HEADS.width)[None, :], queries)
     if slot >= 0:
         keys_at = _keys_at(table, slot // BLOCK_SIZE, 2 * layer * HEADS.kv_heads + head, HEADS)
         key, value = _entry(qkv_ptr, turns_ptr, key_norm_ptr, eps, token, head, HEADS)
@@ -132,7 +147,7 @@ def store(
 @triton.jit(do_not_specialize=["layer", "window"])
 def attend(
     qkv_ptr, turns_ptr, key_norm_ptr, eps, slots_ptr, tables_ptr, layer,
-    query_norm_ptr, visible_ptr, runs_ptr, window, scale, out_ptr, totals_ptr,
+    query_norm_ptr, queries_ptr, visible_ptr, runs_ptr, window, scale, out_ptr, totals_ptr,
     HEADS: tl.constexpr, GROUP: tl.constexpr, OUT_STRIDE: tl.constexpr, ROWS: tl.constexpr, SPLITS: tl.constexpr,
     STORES: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
@@ -164,9 +179,10 @@ def attend(
     wait_for_earlier(OVERLAP)
 
     query_head = head * GROUP + row % GROUP
-    queries_at = qkv_ptr + token * HEADS.stride + query_head * HEADS.head_stride
-    turns_at = turns_ptr + token * (2 * HEADS.pairs)
-    queries = _read_heads(queries_at, turns_at, query_norm_ptr, eps, HEADS, HEADS.pairs)
+    if queries_ptr is None:
+        queries = _queries(qkv_ptr, turns_ptr, query_norm_ptr, eps, token, query_head, HEADS)
+    else:
+        queries = tl.load(queries_ptr + (token * (HEADS.kv_heads * GROUP) + query_head) * HEADS.width + channel)
     peak, mass = tl.full((ROWS, 1), LOWEST, tl.float32), tl.zeros((ROWS, 1), tl.float32)
     sums = tl.zeros(queries.shape, tl.float32)
     if STORES:

@@ -82,24 +82,26 @@ def lookup(
     token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * SIZE + tl.arange(0, SIZE)
     row, inside = tl.minimum(tl.maximum(tl.load(ids_ptr + token), 0), last_row).to(tl.int64), column < COLUMNS
     cell = row * COLUMNS + column
-    if CODING.bits > 8:
-        x = tl.load(table.codes + cell, inside, 0.0).to(tl.float32)
+    if CODING.group_size > 0:
+        scales = tl.load(table.group_scales + cell // max(CODING.group_size, 32), inside, 0)
+    if CODING.bits >= 8:
+        x = tl.load(table.codes + cell, inside, 0)
     else:
-        x = _byte(table.codes, cell, inside, CODING.low_bits)
-        if CODING.bits < 8:
-            high = _byte(table.high_codes, cell, inside, CODING.high_bits) if CODING.high_bits > 0 else x
-            half = column // 16 % 2 * 4
-            x = heights(x >> half, high >> half, column // 4 % 4, 0, CODING, False) & 255
-        if CODING.group_size > 0:
-            scales = tl.load(table.group_scales + cell // max(CODING.group_size, 32), inside, 0)
+        low, is_first = _byte(table.codes, cell, inside, CODING.low_bits), column % 32 < 16
+        high = _byte(table.high_codes, cell, inside, CODING.high_bits) if CODING.high_bits > 0 else low
+        first, second = heights(low, high, column // 4 % 4, CODING, False)
         if CODING.is_imported:
-            x = (x - CODING.offset) * scales.to(tl.float32)
-            if table.group_offsets is not None:
-                x += tl.load(table.group_offsets + cell // CODING.group_size, inside, 0.0)
+            x = tl.where(is_first, first, second).to(tl.int8) - CODING.offset
         else:
-            groups = None if CODING.bits == 8 else scales.to(tl.int32) >> 2 * half * (CODING.group_size == 16)
-            x = hadamard(levels(x, groups, 0, CODING).to(tl.int8).to(tl.float32), SIZE)
-            x *= tl.load(table.row_scales + row) / 8 * tl.load(channel_scales_ptr + column, inside)
+            groups = scales.to(tl.int32)
+            x = tl.where(is_first, levels(first, groups, 0, CODING), levels(second, groups, 1, CODING)).to(tl.int8)
+    x = x.to(tl.float32)
+    if CODING.is_imported:
+        x *= scales
+        if table.group_offsets is not None:
+            x += tl.load(table.group_offsets + cell // CODING.group_size, inside, 0.0)
+    elif CODING.bits <= 8:
+        x = hadamard(x, SIZE) * (tl.load(table.row_scales + row) / 8) * tl.load(channel_scales_ptr + column, inside)
     tl.store(out_ptr + token * COLUMNS + column, x, inside)
 
 

@@ -8,7 +8,16 @@ kernel. With experts, `rows` are one expert's. A choice is one of a token's expe
 import triton
 import triton.language as tl
 
-from lowbit.backends.gpu.kernels.decode import EACH_BYTE, heights, levels, scale_and_base
+from lowbit.backends.gpu.kernels.decode import (
+    EACH_BYTE,
+    heights,
+    levels,
+    load_units,
+    mix,
+    mixed_heights,
+    own,
+    scale_and_base,
+)
 from lowbit.backends.gpu.kernels.primitives import (
     activate,
     as_bytes,
@@ -56,23 +65,6 @@ def _outputs(sums, token_scales, row_scales, bias, ENDING: tl.constexpr):
 
 
 @triton.jit
-def _own(start_ptr, first, unit, inside):
-    """One element a thread, beside its codes: a vector load would have to be handed round through shared memory."""
-    return tl.load(start_ptr + tl.max_contiguous(first + unit, [1, 1, 1]), inside, 0, eviction_policy="evict_first")
-
-
-@triton.jit
-def _unit(plane_ptr, first, unit, part, inside, BITS: tl.constexpr):
-    if BITS < 4:
-        stored = _own(plane_ptr, first, unit, inside)
-        stored = (stored >> 32 * (part % BITS)).to(tl.int32)
-    else:
-        words_at = plane_ptr + first * part.shape[2] + (unit * part.shape[2] + part)
-        stored = tl.load(words_at, inside, 0, eviction_policy="evict_first")
-    return stored
-
-
-@triton.jit
 def _dot_words(weights, x, PTX: tl.constexpr):
     return tl.sum(dot4(weights, x, tl.zeros_like(x), PTX), 2, keep_dims=True)
 
@@ -86,8 +78,8 @@ def one_token(
 ):  # fmt: skip
     """A program holds `ROWS` whole rows in registers, and has asked for all of them before its input is ready.
 
-    A unit is what a thread loads at once: one step, or 16 bytes for formats of 8 bits and more. Integer codes and
-    inputs come as int32 words, and float weights as themselves. An imported format's input has a scale per step.
+    Integer codes and inputs come as int32 words, and float weights as themselves. An imported format's input has a
+    scale per step.
     """
     let_next_start(OVERLAP)
     tile, choice = tl.program_id(0), tl.program_id(1)
@@ -101,13 +93,12 @@ def one_token(
     unit = tl.arange(0, UNITS)[:, None, None]  # first, so that Triton spreads the threads along it
     part, inside = tl.arange(0, PARTS)[None, None, :], unit < COLUMNS // UNIT
     first = row.to(tl.int64)[None, :, None] * (COLUMNS // UNIT)
-    low = _unit(matrix.codes, first, unit, part, inside, CODING.low_bits)
-    high = _unit(matrix.high_codes, first, unit, part, inside, CODING.high_bits) if CODING.high_bits > 0 else low
+    low, high = load_units(matrix, first, unit, part, inside, CODING)
     if CODING.group_size > 0:
         SHARING: tl.constexpr = max(CODING.group_size, UNIT) // UNIT
-        group_scales = _own(matrix.group_scales, first // SHARING, unit // SHARING, inside)
+        group_scales = own(matrix.group_scales, first // SHARING, unit // SHARING, inside)
         if matrix.group_offsets is not None:
-            group_offsets = _own(matrix.group_offsets, first // SHARING, unit // SHARING, inside)
+            group_offsets = own(matrix.group_offsets, first // SHARING, unit // SHARING, inside)
     row_scales, bias = _row_terms(matrix.row_scales, bias_ptr, row)
     wait_for_earlier(OVERLAP)
 
@@ -115,30 +106,29 @@ def one_token(
     x = tl.load(x_at, inside, 0)
     if BITS > 8:
         sums = tl.sum(low.to(tl.float32) * x.to(tl.float32), 2, keep_dims=True)
+    elif BITS == 8:
+        sums, x_sums = _dot_words(low, x, PTX), _dot_words(tl.full(x.shape, EACH_BYTE, tl.int32), x, PTX)
     else:
-        ones = tl.full(x.shape, EACH_BYTE, tl.int32)
-        x_sums, sums = (
-            _dot_words(ones, x, PTX),
-            _dot_words(low if BITS == 8 else heights(low, high, part, 0, CODING, PTX), x, PTX),
-        )
-        if BITS < 8:
-            x = tl.load(x_at + COLUMNS // 8, inside, 0)
-            x_rest, rest = _dot_words(ones, x, PTX), _dot_words(heights(low, high, part, 1, CODING, PTX), x, PTX)
-            if CODING.group_size != 16:
-                x_sums, sums = x_sums + x_rest, sums + rest
-        if BITS == 8 or CODING.is_imported:
+        x_rest, ones = tl.load(x_at + COLUMNS // 8, inside, 0), tl.full(x.shape, EACH_BYTE, tl.int32)
+        weights, inputs = mixed_heights(low, high, part, CODING, PTX), mix(x, x_rest, CODING, PTX)
+        sums, rest = _dot_words(weights[0], inputs[0], PTX), _dot_words(weights[1], inputs[1], PTX)
+        x_sums, x_rest = _dot_words(ones, x, PTX), _dot_words(ones, x_rest, PTX)
+        if CODING.group_size != 16:
+            x_sums, sums = x_sums + x_rest, sums + rest
+        if CODING.is_imported:
             sums -= CODING.offset * x_sums
         else:
             scale, base = scale_and_base(group_scales.to(tl.int32), 0, CODING)
             sums = sums * scale + x_sums * base
-            if CODING.group_size == 16:
-                scale, base = scale_and_base(group_scales.to(tl.int32), 1, CODING)
-                sums += rest * scale + x_rest * base
+        if CODING.group_size == 16:
+            tl.static_assert(len(CODING.runs) == 0, "a table would mix the two groups")
+            scale, base = scale_and_base(group_scales.to(tl.int32), 1, CODING)
+            sums += rest * scale + x_rest * base
     if CODING.is_imported:
         sums = sums * group_scales.to(tl.float32)
         if matrix.group_offsets is not None:
             sums += x_sums * group_offsets.to(tl.float32)
-        sums *= _own(token_scales_ptr, choice // FAN * (COLUMNS // 32), unit // (32 // UNIT), inside)
+        sums *= own(token_scales_ptr, choice // FAN * (COLUMNS // 32), unit // (32 // UNIT), inside)
     token_scale = 1.0 if CODING.is_imported else tl.load(token_scales_ptr + choice // FAN)
     y = _outputs(tl.reshape(tl.sum(sums, 0), (1, ROWS)), token_scale, row_scales, bias, ENDING)
     target = out_ptr + choice * OUT_STRIDE + tile * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
@@ -180,12 +170,8 @@ def _group_terms(terms_ptr, row, start, COLUMNS: tl.constexpr, DEPTH: tl.constex
 
 
 @triton.jit
-def _weights(low, high, scales, offsets, HALF: tl.constexpr, CODING: tl.constexpr, PTX: tl.constexpr):
-    """One half of each step of an integer format: int8 levels, or an imported format's weights as float16."""
-    words = as_words(low, PTX)
-    if CODING.bits < 8:
-        word = tl.arange(0, low.shape[1])[None, :] // 4 % 4
-        words = heights(words, as_words(high, PTX), word, HALF, CODING, PTX)
+def _weights(words, scales, offsets, HALF: tl.constexpr, CODING: tl.constexpr, PTX: tl.constexpr):
+    """From heights to int8 levels, or to an imported format's weights as float16."""
     if CODING.is_imported:  # these bits make the float 1024 + height
         biased = (as_bytes(words, PTX).to(tl.uint8, bitcast=True).to(tl.uint16) | 0x6400).to(tl.float16, bitcast=True)
         weights = (biased - (1024 + CODING.offset)) * scales
@@ -240,8 +226,13 @@ def many_tokens(
             if matrix.group_offsets is None
             else _group_terms(matrix.group_offsets, row, start, COLUMNS, DEPTH, CODING)
         )
+        if CODING.bits < 8:
+            word = tl.arange(0, DEPTH)[None, :] // 4 % 4
+            halves = heights(as_words(low, PTX), as_words(high, PTX), word, CODING, PTX)
+        elif CODING.is_imported:
+            halves = (as_words(low, PTX) ^ -0x7F7F7F80,)
         for half in tl.static_range(HALVES):
-            weights = low if CODING.bits > 8 else _weights(low, high, scales, offsets, half, CODING, PTX)
+            weights = _weights(halves[half], scales, offsets, half, CODING, PTX) if CODING.group_size > 0 else low
             sums = _dot(weights, tl.load(x_at + half * (COLUMNS // 2) + start), sums, WEIGHTS_LEFT, PRECISION)
     if WEIGHTS_LEFT:
         sums = tl.trans(sums)
@@ -262,7 +253,8 @@ def many_tokens(
         else:
             total = sums
         row_scales, bias = _row_terms(matrix.row_scales, bias_ptr, row)
-        y = _outputs(total, tl.load(token_scales_ptr + token[:, None] // FAN), row_scales, bias, ENDING)
+        token_scales = 1.0 if token_scales_ptr is None else tl.load(token_scales_ptr + token[:, None] // FAN)
+        y = _outputs(total, token_scales, row_scales, bias, ENDING)
         target = (
             out_ptr + token.to(tl.int64)[:, None] * OUT_STRIDE + tile * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
         )

@@ -21,15 +21,13 @@ def wait_for_earlier(OVERLAP: tl.constexpr):
 
 
 @triton.jit
-def dot4(unsigned, signed, total, PTX: tl.constexpr):
-    """`total` plus the products of the four bytes of each pair of words."""
+def dot4(a, b, total, PTX: tl.constexpr):
+    """`total` plus the products of the four signed bytes of each pair of words."""
     if PTX:
-        total = tl.inline_asm_elementwise(
-            "dp4a.u32.s32 $0, $1, $2, $3;", "=r,r,r,r", [unsigned, signed, total], tl.int32, True, 1
-        )
+        total = tl.inline_asm_elementwise("dp4a.s32.s32 $0, $1, $2, $3;", "=r,r,r,r", [a, b, total], tl.int32, True, 1)
     else:
         for byte in tl.static_range(4):
-            total += (unsigned >> 8 * byte & 255) * (signed << 24 - 8 * byte >> 24)
+            total += (a << 24 - 8 * byte >> 24) * (b << 24 - 8 * byte >> 24)
     return total
 
 

@@ -1,0 +1,18 @@
+"""Launch the kernels on tensors."""
+
+from lowbit.backends.gpu.launch.heads import RUN_ROWS, SPLIT_TOKENS, BatchTensors, angles, attention, run_tokens
+from lowbit.backends.gpu.launch.products import linear, mixture
+from lowbit.backends.gpu.launch.rows import lookup, normalise
+
+__all__ = [
+    "RUN_ROWS",
+    "SPLIT_TOKENS",
+    "BatchTensors",
+    "angles",
+    "attention",
+    "linear",
+    "lookup",
+    "mixture",
+    "normalise",
+    "run_tokens",
+]
