@@ -15,19 +15,16 @@ import lowbit
 from lowbit.transformers import AutoModelForCausalLM
 
 
-@pytest.mark.parametrize(
-    "kind", ["gemma2", "gpt_neox", "opt", "falcon", "phi3", "mixtral", "qwen2_moe", "gpt_oss", "mamba"]
-)
+@pytest.mark.parametrize("kind", ["falcon", "bloom", "cohere", "gpt_oss", "mamba"])
 def test_other_architectures_run_on_the_general_tier(kind):
-    shape = {"falcon": {"num_kv_heads": 2}, "opt": {"ffn_dim": 64, "word_embed_proj_dim": 96}}.get(kind, {})
+    shape = {"num_kv_heads": 2} if kind == "falcon" else {}
     experts = {"num_local_experts": 4, "num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 40}
     (model, twin), ids = converted(kind, **shape | experts), prompt(2, 12)
     summary = lowbit.report(model)
     assert error(model(ids).logits, twin(ids).logits) < 0.06
     assert model.generate(ids, max_new_tokens=3, min_new_tokens=3).shape == (2, 15)
     assert type(model).__name__ in summary.reason
-    floats = [name for name, format in summary.layers.items() if format == "float32"]
-    assert all(name.endswith(("gate", "embed_positions")) for name in floats)
+    assert "float32" not in summary.layers.values()
     assert not any("experts" in name and parameter.ndim == 3 for name, parameter in model.named_parameters())
 
 
@@ -40,7 +37,7 @@ def test_an_encoder_decoder_and_a_classifier():
     for model, inputs in ((t5, {"decoder_input_ids": ids}), (bert, {})):
         lowbit.optimize_model(model)
         assert error(model(ids, **inputs).logits, lowbit.dequantize(model)(ids, **inputs).logits) < 0.06
-    assert lowbit.report(bert).layers["classifier"] == "sym_int8"
+    assert lowbit.report(bert).layers["classifier"] == "sym_int6"
 
 
 def test_any_module_converts():
@@ -59,8 +56,8 @@ def test_the_report():
     summary = lowbit.report(converted()[0])
     assert summary.fast_path and not summary.reason and summary.backend.startswith("cpu") and not summary.notes
     assert summary.layers["model.layers.1.mlp.up_proj"] == "sym_int4"
-    assert summary.layers["lm_head"] == summary.layers["model.embed_tokens"] == "sym_int8"
-    assert "14 sym_int4, 2 sym_int8" in str(summary)
+    assert summary.layers["lm_head"] == summary.layers["model.embed_tokens"] == "sym_int6"
+    assert "14 sym_int4, 2 sym_int6" in str(summary)
     assert summary.weight_bytes < 0.4 * lowbit.report(build()).weight_bytes
     assert "not been converted" in lowbit.report(build()).reason
 
@@ -231,7 +228,7 @@ def test_a_parameter_of_the_wrong_size_never_reaches_a_kernel():
     assert "do not agree" in lowbit.report(model).reason
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt_neox"])
+@pytest.mark.parametrize("kind", ["llama", "cohere"])
 def test_torch_compile_leaves_the_kernels_alone(kind):
     model, ids = converted(kind)[0], prompt(1, 9)
     assert error(torch.compile(model.forward, backend="aot_eager", dynamic=True)(ids).logits, model(ids).logits) < 0.02

@@ -53,9 +53,9 @@ def write(path, model, kinds, architecture="llama", **options):
             "rope_freqs.weight", (500 ** (-torch.arange(32) / 32) / model.model.rotary_emb.inv_freq).numpy()
         )
     writer.add_tokenizer_model("gpt2")
-    writer.add_token_list(["a", "b", "ab", *(f"w{i}" for i in range(3, VOCABULARY))])
+    writer.add_token_list(["a", "b", "ab", "ba", *(f"w{i}" for i in range(4, VOCABULARY))])
     writer.add_token_types([1] * VOCABULARY)
-    writer.add_token_merges(["a b"])
+    writer.add_token_merges(["a b", "b a"])
     writer.add_bos_token_id(4)
     writer.add_eos_token_id(5)
 
@@ -95,12 +95,8 @@ def test_codes_are_held_exactly(kind):
 @pytest.mark.parametrize(
     ("family", "kinds"),
     [
-        ("llama", {"token_embd": Type.Q8_0, "ffn_down": Type.Q4_1, "": Type.Q4_0}),
-        pytest.param(
-            "llama",
-            {"token_embd": Type.Q6_K, "attn_v": Type.Q6_K, "ffn_down": Type.Q3_K, "": Type.Q4_K},
-            marks=pytest.mark.xfail(reason="the fast path needs q, k and v in one matrix"),
-        ),
+        ("llama", {"token_embd": Type.Q8_0, "ffn_down": Type.Q4_1, "ffn_up": Type.Q5_1, "": Type.Q4_0}),
+        ("llama", {"token_embd": Type.Q6_K, "attn_v": Type.Q6_K, "ffn_down": Type.Q3_K, "": Type.Q4_K}),
         ("mixtral", {"output": Type.F16, "": Type.Q4_0}),
     ],
 )
@@ -117,7 +113,7 @@ def test_a_file_runs_as_its_weights_would_and_saves(family, kinds, tmp_path):
         assert not again and not summary.notes
     assert error(model(ids).logits, source(ids).logits) < (0.1 if again else 0.05)
     assert summary.layers["model.layers.0.self_attn.q_proj"].startswith("int4")
-    assert summary.fast_path == lowbit.report(lowbit.optimize_model(source)).fast_path and not fallbacks(model)
+    assert summary.fast_path and not fallbacks(model)
     assert tokenizer("abb").input_ids == [2, 1] and model.generation_config.eos_token_id == 5
 
     model.save_low_bit(tmp_path / "saved")
@@ -168,6 +164,7 @@ def with_nan(data, file):
         (lambda data, _: data.replace(b"blk.1.ffn_up", b"blk.1.ffn_xx"), "nothing for model.layers.1.mlp.up_proj"),
         (lambda data, _: data.replace(b"block_count\4\0\0\0\2", b"block_count\4\0\0\0\1"), "no place for blk.1"),
         (lambda data, _: data.replace(b"_kv\4\0\0\0\2", b"_kv\4\0\0\0\4"), r"attn_k.weight is \[48, 96\]"),
+        (lambda data, _: data.replace(b"block_count\4\0\0\0\2\0", b"block_count\4\0\0\0\2\1"), "counts 258 layers"),
         (with_nan, "up_proj.weight holds NaN"),
     ],
 )

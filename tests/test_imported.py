@@ -100,7 +100,7 @@ def check(folder, source, expected):
     else:
         assert expected in summary.notes[0] and worst < 0.03
     assert error(model(ids).logits, source(ids).logits) < 0.06
-    assert summary.fast_path == lowbit.report(lowbit.optimize_model(source)).fast_path and not fallbacks(model)
+    assert summary.fast_path and not fallbacks(model)
     model.save_low_bit(folder / "saved")
     assert torch.equal(AutoModelForCausalLM.load_low_bit(folder / "saved")(ids).logits, model(ids).logits)
 
@@ -163,6 +163,15 @@ def test_an_unreadable_kind_is_refused_by_its_config_alone(settings, message, tm
     state(tmp_path, settings)
     with pytest.raises(ValueError, match=f"{message}.*Use its float original"):
         AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
+def test_a_saved_order_that_would_leave_the_input_is_refused(tmp_path):
+    write(tmp_path, *gptq(4, 64, desc_act=True))
+    AutoModelForCausalLM.from_pretrained(tmp_path).save_low_bit(tmp_path / "saved")
+    (shard,) = (tmp_path / "saved").glob("*.safetensors")
+    save_file({name: x + 1 if name.endswith(".order") else x.clone() for name, x in load_file(shard).items()}, shard)
+    with pytest.raises(ValueError, match="order of columns"):
+        AutoModelForCausalLM.load_low_bit(tmp_path / "saved")
 
 
 def test_a_damaged_folder_is_named(tmp_path):

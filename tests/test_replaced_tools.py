@@ -1,5 +1,6 @@
 """The calls that users of ipex-llm, IPEX and optimum-quanto type."""
 
+import importlib
 import shutil
 import sys
 from types import SimpleNamespace
@@ -11,7 +12,7 @@ from tiny import build, converted, error, fallbacks, prompt
 from torch import nn
 
 import lowbit
-from lowbit import quanto
+from lowbit import formats, llm, quanto
 from lowbit.optimize import load_low_bit, low_memory_init
 from lowbit.quantization import WoqLowpMode, WoqWeightDtype, get_weight_only_quant_qconfig_mapping
 from lowbit.transformers import AutoModelForCausalLM
@@ -27,16 +28,26 @@ def folder(tmp_path_factory):
     return folder
 
 
-def test_ipex_keeps_the_fast_path_under_autocast_and_its_compiler(monkeypatch):
-    model, ids = build().bfloat16().to(memory_format=torch.channels_last), prompt(2, 9)
-    expected = build().bfloat16().float()(ids).logits
+def test_ipex_keeps_the_fast_path_under_autocast_and_its_compiler():
+    model, ids = build("gptj").bfloat16().to(memory_format=torch.channels_last), prompt(2, 9)
+    expected = build("gptj").bfloat16().float()(ids).logits
     assert lowbit.llm.optimize(model, dtype=torch.bfloat16, inplace=True, deployment_mode=False) is model
     model.forward = torch.compile(model.forward, dynamic=True, backend="ipex")
-    model.model.layers[0].mlp.up_proj.weight_packed.multiply = None  # what the general tier would call
+    model.transformer.h[0].mlp.fc_in.weight_packed.multiply = None  # what the general tier would call
     with torch.inference_mode(), torch.autocast("cpu"):
         assert error(model(ids).logits, expected) < 0.02
         assert error(model(ids[:1, :5]).logits, expected[:1, :5]) < 0.02
-    assert lowbit.report(model).layers[BODY] == "bf16" and lowbit.report(model).fast_path and not fallbacks(model)
+    assert (
+        set(lowbit.report(model).layers.values()) == {"bf16"}
+        and lowbit.report(model).fast_path
+        and not fallbacks(model)
+    )
+
+
+def test_a_compiler_that_has_the_name_ipex_keeps_it():
+    registered = torch._dynamo.lookup_backend("ipex")
+    importlib.reload(llm)
+    assert registered is torch._dynamo.lookup_backend("ipex")
 
 
 def test_ipex_leaves_the_callers_model_alone():
@@ -58,6 +69,12 @@ def test_ipex_settings_that_cannot_be_honoured_are_named():
     for name in ("optimizer", "low_precision_checkpoint", "quantization_config", "device", "dtype"):
         with pytest.raises((ValueError, TypeError), match=name):
             lowbit.llm.optimize(build(), **{name: "other"})
+
+
+def test_each_weight_type_names_a_format():
+    names = [get_weight_only_quant_qconfig_mapping(weight_dtype=kind).low_bit for kind in WoqWeightDtype]
+    names += [kind.low_bit for kind in (quanto.qint2, quanto.qint4, quanto.qint8, quanto.qfloat8)]
+    assert [formats.resolve(name).bits for name in names] == [8, 4, 4, 8, 2, 4, 8, 8]
 
 
 def test_quanto_selects_by_wildcard():
@@ -133,6 +150,8 @@ def test_keywords_are_honoured_or_named(folder, tmp_path):
     model = AutoModelForCausalLM.from_pretrained(folder, load_in_low_bit="auto", kv_cache_bits=8, use_cache=False)
     assert model.config.lowbit_kv_cache_bits == 8 and lowbit.report(model).layers[BODY] == "sym_int4"
     assert not model.config.use_cache and not model.generation_config.use_cache
+    ids, plain = prompt(1, 9), converted()[0]
+    assert 0 < error(model(ids).logits, plain(ids).logits) < 0.05
     model.save_low_bit(tmp_path)
     assert not hasattr(AutoModelForCausalLM.load_low_bit(tmp_path).config, "lowbit_kv_cache_bits")
     with pytest.raises(ValueError, match="was not saved by lowbit"):
@@ -140,6 +159,7 @@ def test_keywords_are_honoured_or_named(folder, tmp_path):
     for name, value in {"kv_cache_bits": 4, "model_hub": "other", "speculative": True, "imatrix": "file"}.items():
         with pytest.raises((ValueError, TypeError), match=name):
             AutoModelForCausalLM.from_pretrained(folder, load_in_4bit=True, **{name: value})
-    for keywords in ({"mixed_precision": False}, {"kv_cache_bits": 8, "optimize_model": False}):
-        with pytest.warns(UserWarning, match="has no effect"):
-            AutoModelForCausalLM.from_pretrained(folder, **keywords)
+    with pytest.warns(UserWarning, match="kv_cache_bits has no effect"):
+        AutoModelForCausalLM.from_pretrained(folder, kv_cache_bits=8, optimize_model=False)
+    mixed = lowbit.report(AutoModelForCausalLM.from_pretrained(folder, load_in_4bit=True, mixed_precision=True))
+    assert (mixed.layers["lm_head"], mixed.layers[BODY]) == ("sym_int8", "sym_int4")

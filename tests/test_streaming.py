@@ -14,6 +14,7 @@ from tiny import build, converted, error, prompt
 import lowbit
 from lowbit.hf import calibrate, residency
 from lowbit.hf.mapped import Mapped
+from lowbit.hf.stored import Stored
 from lowbit.transformers import AutoModelForCausalLM
 
 EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2}
@@ -42,6 +43,12 @@ def test_experts_are_read_one_at_a_time(kind, is_pickled, tmp_path, monkeypatch)
     assert torch.equal(loaded(ids).logits, lowbit.optimize_model(model)(ids).logits)
 
 
+def test_transposing_experts_as_transformers_does_leaves_them_unread():
+    values = torch.randn(3, 20, 30)
+    stored = torch.stack([Stored.of(matrix, torch.float32) for matrix in values]).transpose(1, 2).contiguous()
+    assert isinstance(stored, Stored) and torch.equal(stored[1][5:9], values[1].T[5:9])
+
+
 def test_converting_in_place_lets_go_of_each_weight_in_turn(monkeypatch):
     model, counts = build(), []
     floats = weakref.WeakSet(x.untyped_storage() for x in model.parameters() if x.ndim == 2)
@@ -55,7 +62,9 @@ def test_converting_in_place_lets_go_of_each_weight_in_turn(monkeypatch):
     assert counts == sorted(set(counts), reverse=True) and counts[-1] == 0
 
 
-@pytest.mark.parametrize(("kind", "has_folder"), [("llama", False), ("llama", True), ("mixtral", True)])
+@pytest.mark.parametrize(
+    ("kind", "has_folder"), [("llama", False), ("llama", True), ("mixtral", True), ("deepseek", False)]
+)
 def test_weights_on_disk_are_read_in_and_the_hooks_go(kind, has_folder, tmp_path):
     build(kind).save_pretrained(tmp_path)
     options = {"offload_folder": tmp_path / "offload"} if has_folder else {}
@@ -108,3 +117,22 @@ def test_an_adapters_folder_loads_on_its_low_bit_base(tmp_path):
     adapted.save_pretrained(tmp_path / "adapter")
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "adapter", load_in_low_bit="sym_int8")
     assert error(model(ids).logits, adapted(ids).logits) < 0.06 < error(build()(ids).logits, adapted(ids).logits)
+
+
+@pytest.mark.parametrize(("stated", "expected"), [(None, "bf16"), ("float16", "fp16")])
+def test_weights_take_the_configs_type_or_else_the_files(stated, expected, tmp_path):
+    model = build().bfloat16()
+    model.save_pretrained(tmp_path)
+    model.config.dtype = stated
+    model.config.save_pretrained(tmp_path)
+    assert set(lowbit.report(AutoModelForCausalLM.from_pretrained(tmp_path)).layers.values()) == {expected}
+
+
+def test_remote_code_runs_only_if_it_is_trusted(tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    model, ids = build(auto_map={"AutoModelForCausalLM": "own.Own"}), prompt(1, 9)
+    model.save_pretrained(tmp_path)
+    (tmp_path / "own.py").write_text("import transformers\nclass Own(transformers.LlamaForCausalLM): ...\n")
+    for is_trusted, name in ((None, "LlamaForCausalLM"), (True, "Own")):
+        loaded = AutoModelForCausalLM.from_pretrained(tmp_path, load_in_4bit=True, trust_remote_code=is_trusted)
+        assert type(loaded).__name__ == name and error(loaded(ids).logits, converted()[0](ids).logits) < 0.03

@@ -1,7 +1,6 @@
 """Transformers' Auto classes, with ipex-llm's keywords for low-bit weights."""
 
 import os
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,7 +27,7 @@ class _Auto:
             cpu_embedding: Keep the embedding table in host memory when the model goes to a GPU.
             kv_cache_bits: 8 halves the cache of keys and values.
             speculative: Also load a sym_int4 copy, which drafts tokens for this model to check.
-            mixed_precision: A finer head, which lowbit always gives.
+            mixed_precision: Give the head and the embedding 8 bits, where they would have 6.
             model_hub: "huggingface" or "modelscope".
             gguf_file: A file in that folder or repository. The first argument may also be such a file's path.
         """
@@ -60,13 +59,12 @@ class _Auto:
         cpu_embedding: bool = False,
         kv_cache_bits: int = 16,
         speculative: bool = False,
-        mixed_precision: bool = True,
+        mixed_precision: bool = False,
         **kwargs: Any,
     ) -> Any:
         low_bit = DEFAULT_FORMAT if load_in_4bit and load_in_low_bit is None else load_in_low_bit
-        options = Options(low_bit, optimize_model, modules_to_not_convert or (), cpu_embedding, kv_cache_bits)
-        if not mixed_precision:
-            warnings.warn("mixed_precision=False has no effect: the head always has 8 bits or more.", stacklevel=3)
+        skipped = modules_to_not_convert or ()
+        options = Options(low_bit, optimize_model, skipped, cpu_embedding, kv_cache_bits, mixed_precision)
         loader = Loader(getattr(transformers, cls.__name__), name, args, kwargs)
         if only_ours and not loader.is_ours:
             raise ValueError(f"{name} was not saved by lowbit. Load it with from_pretrained.")

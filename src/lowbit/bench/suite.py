@@ -19,7 +19,7 @@ SHORT_PROMPT = 4
 
 @dataclass(frozen=True)
 class Result:
-    low_bit: str | None
+    low_bit: str
     backend: str
     fast_path: bool
     threads: int
@@ -75,7 +75,7 @@ def run(
     peak, device_peak = peak_resident(), peak_on_device(model.device)
     limits, summary, cost = backends.for_device(model.device).measure_limits(), report(model), token_cost(model)
     return Result(
-        low_bit=model.lowbit_conversion.low_bit,
+        low_bit=model.lowbit_conversion.low_bit or statistics.mode(summary.layers.values()),
         backend=summary.backend,
         fast_path=summary.fast_path,
         threads=torch.get_num_threads(),

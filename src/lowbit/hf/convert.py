@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lowbit import backends
+from lowbit import backends, formats
 from lowbit.hf import calibrate, offload, residency, targets
 from lowbit.hf.imported import keep, methods
 from lowbit.hf.model import Conversion, adopt, conversion_of, fast_stacks
@@ -58,11 +58,14 @@ def _run(model: nn.Module, jobs: list[calibrate.Job], options: Options) -> str |
     bits, asked = keep.fewest_bits(model), options.format
     keeps = bits is not None and (asked is None or (asked.is_integer and asked.bits >= bits))
     rounded_twice = []
-    for job in jobs:
+    # Packing takes several bytes a weight for a moment, so the tables go first, while the rest takes none.
+    for index, job in enumerate(sorted(jobs, key=lambda job: not job.targets[0].is_table)):
         imported = [target for target in job.targets if keep.matrices_of(target.weight)]
         if imported and keeps:
             note = f"kept in the checkpoint's codes, which {asked.name} would only round again" if asked else ""
             keep.keep(imported, job.backend.device, job.dtype, note)
+            if index % calibrate.JOBS_PER_TRIM == 0:
+                residency.trim_heap()
             job.targets = [target for target in job.targets if target not in imported]
         elif imported and job.format.is_integer:
             rounded_twice.append(job)
@@ -108,12 +111,16 @@ def _plan(
     def home(target: targets.Target) -> torch.device:
         return device_of(placement, target.places[0].path) if placement else target.weight.device
 
+    def format(target: targets.Target) -> formats.Format:
+        usual = target.format(options.format)
+        return formats.resolve("sym_int8") if options.mixed_precision and target.is_table and usual.bits < 8 else usual
+
     stacks = [
         [target for target in stack if all(options.selects(place.path) for place in target.places)]
         for stack in targets.choose(model, options.skipped)
     ]
     jobs = [
-        calibrate.Job(stack, stack[0].format(options.format), backends.for_device(home(stack[0])), dtype)
+        calibrate.Job(stack, format(stack[0]), backends.for_device(home(stack[0])), dtype)
         for stack in filter(None, stacks)
     ]
     converted = {id(target.parameter) for job in jobs for target in job.targets}

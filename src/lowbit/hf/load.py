@@ -65,7 +65,7 @@ class Loader:
         else:
             self.config, self.kwargs = replace(self.origin, name=os.fspath(given or self.origin.name)).config(kwargs)
         # Keywords such as `use_cache` set the generation config as well.
-        self.overrides = {key: value for key, value in kwargs.items() if key != "attn_implementation"}
+        self.overrides = {key: value for key, value in kwargs.items() if hasattr(transformers.GenerationConfig(), key)}
 
     def load(self, options: Options, speculative: bool = False) -> Any:
         if options.low_bit == AUTO:
@@ -107,7 +107,7 @@ class Loader:
 
     def _reopen(self, options: Options) -> tuple[Any, dict]:
         manifest = Manifest.read(self.origin.locate(manifests.NAME))
-        if options.format not in (None, Options(manifest.low_bit).format) or options.skipped:
+        if options.format not in (None, Options(manifest.low_bit).format) or options.skipped or options.mixed_precision:
             saved = f"is saved as {manifest.low_bit}" if manifest.low_bit else "is saved in its source's own formats"
             raise ValueError(f"{self.origin.name} {saved}. To convert it otherwise, load the float model.")
         model = self.skeleton()

@@ -18,6 +18,7 @@ class Options:
     skipped: Sequence[str] = ()
     cpu_embedding: bool = False
     kv_cache_bits: int = 16
+    mixed_precision: bool = False  # 8 bits for the head and the embedding, whatever the rest has
     selects: Callable[[str], bool] = lambda path: True  # modules that it turns down stay in float too
 
     def __post_init__(self) -> None:

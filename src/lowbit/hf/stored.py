@@ -115,6 +115,11 @@ def _transpose(weight: Stored, first: int, second: int) -> Tensor | None:
     return weight._with(flipped=not weight.contents.flipped) if is_flip else None
 
 
+def _clone(weight: Stored, **_: object) -> Tensor:
+    """Each reading is a copy of its own. Transposed experts can wait, as kernels take them one at a time."""
+    return weight._with() if weight.contents.is_stack and weight.contents.flipped else weight.read().contiguous()
+
+
 def _are_alike(tensors: Sequence[Tensor], sizes: Callable[[torch.Size], object]) -> bool:
     is_plain = all(isinstance(x, Stored) and not x.contents.flipped for x in tensors)
     return is_plain and len({(x.dtype, sizes(x.shape)) for x in tensors}) == 1
@@ -143,5 +148,5 @@ SHORTCUTS: dict[object, Callable[..., Any]] = {
     aten.transpose.int: _transpose,
     aten.stack.default: _stack,
     aten.cat.default: _cat,
-    aten.clone.default: lambda weight, **_: weight.read().contiguous(),  # each reading is a copy of its own
+    aten.clone.default: _clone,
 }

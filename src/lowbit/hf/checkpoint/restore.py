@@ -1,7 +1,6 @@
 """Fill a model from a checkpoint. The model's own shapes decide every size that a kernel will rely on."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -90,7 +89,6 @@ def _read_matrix(
                 )
             if tensor.is_floating_point():
                 check_finite(name, tensor)
-        formats.check(replace(storage.matrix, **fields))  # type: ignore[arg-type]
         weight.fill(fields)
         residency.release_pages(fields["codes"])
         weights |= dict.fromkeys(names, weight)

@@ -105,6 +105,8 @@ def read_config(file: GgufFile, overrides: dict[str, Any]) -> tuple[Any, dict[st
 
 def _fields(file: GgufFile, keys: dict[str, Any], default: Any) -> dict[str, Any]:
     kind, tensors, layers = architecture(file.architecture), file.tensors, keys["block_count"]
+    if not any(name.startswith(f"blk.{layers - 1}.") for name in tensors):
+        raise damaged(file.path, f"it counts {layers} layers, and does not hold the last")
     head = keys.get("attention.key_length") or keys["embedding_length"] // keys["attention.head_count"]
     tokens = {
         name: file.metadata.get(f"tokenizer.ggml.{name}_token_id") for name in ("bos", "eos", "eot", "eom", "padding")
@@ -150,6 +152,8 @@ def _rotary(file: GgufFile, keys: dict[str, Any], head: int) -> dict[str, Any]:
         long, short = (file.tensors[name][...].tolist() for name in ROTARY_TENSORS[1:])
         factor = keys["context_length"] / keys["rope.scaling.original_context_length"]
         scaling, parameters = "longrope", parameters | {"long_factor": long, "short_factor": short, "factor": factor}
+    if scaling == "none" and keys.get("rope.scale_linear", 1) != 1:  # as files from 2023 put it
+        scaling, parameters["factor"] = "linear", keys["rope.scale_linear"]
     if scaling != "none":
         stated = {name: keys[f"rope.scaling.{key}"] for key, name in SCALING.items() if f"rope.scaling.{key}" in keys}
         parameters |= {"rope_type": scaling, **stated}

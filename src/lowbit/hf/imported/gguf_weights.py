@@ -53,11 +53,8 @@ def state_dict(file: GgufFile, model: Any) -> dict[str, Tensor]:
         is_paired = kind.pairs_rotary and re.search(r"\.attn_([qk])\.", sources[0])
         heads = {"q": config.num_attention_heads, "k": config.num_key_value_heads}[is_paired[1]] if is_paired else 0
         try:
-            tensor = (
-                torch.cat([_tensor(file, x, heads) for x in sources], dim=-2)
-                if sources[1:]
-                else _tensor(file, sources[0], heads)
-            )
+            first, *others = (_tensor(file, source, heads) for source in sources)
+            tensor = torch.cat([first, *others], dim=-2) if others else first
         except RuntimeError as error:
             raise _mismatch(file, f"{sources[0]} has the wrong shape") from error
         if tensor.ndim == 2 and isinstance(model.get_submodule(name.rpartition(".")[0]), Conv1D):
@@ -82,22 +79,18 @@ def _sources(name: str, table: gguf.TensorNameMap) -> list[list[str]]:
 
 def _tensor(file: GgufFile, name: str, paired_heads: int) -> Tensor:
     mapped, kind = file.tensors[name], file.types[name]
-
-    def stored(raw: Piece) -> Tensor:
-        return (
-            Stored.of(raw, FLOATS[kind])
-            if kind in FLOATS
-            else Stored.of(gguf_blocks.quantized(kind, raw), torch.float32)
-        )
-
     if len(mapped.shape) == 3:
-        return torch.stack([stored(matrix) for matrix in mapped.unbind()])
-    rows = (
-        Reordered(mapped, torch.arange(mapped.shape[0]).view(paired_heads, -1, 2).mT.flatten())
-        if paired_heads
-        else mapped
-    )
-    return stored(rows) if len(mapped.shape) == 2 else rows[:].clone()
+        return torch.stack([_stored(matrix, kind) for matrix in mapped.unbind()])
+    rows: Piece = mapped
+    if paired_heads:
+        rows = Reordered(mapped, torch.arange(mapped.shape[0]).view(paired_heads, -1, 2).mT.flatten())
+    return _stored(rows, kind) if len(mapped.shape) == 2 else rows[:].clone()
+
+
+def _stored(raw: Piece, kind: gguf.GGMLQuantizationType) -> Tensor:
+    if kind in FLOATS:
+        return Stored.of(raw, FLOATS[kind])
+    return Stored.of(gguf_blocks.quantized(kind, raw), torch.float32)
 
 
 def _mismatch(file: GgufFile, detail: str) -> ValueError:

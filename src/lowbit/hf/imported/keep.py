@@ -33,6 +33,9 @@ def fewest_bits(model: nn.Module) -> int | None:
 def keep(targets: Sequence[Target], device: torch.device, dtype: torch.dtype | None, note: str) -> None:
     """Install weights that read the same input, in one matrix if their codes allow. `note` is for the report."""
     decoded = [_decode(target) for target in targets]
+    if len(targets) == 2:  # a gate and its projection, which the fast path needs in one matrix
+        bits = max(codes[0].bits for codes, _ in decoded)
+        decoded = [([_widen(part, bits) for part in codes], loss) for codes, loss in decoded]
     do_stack = all(codes[0].stacks_with(decoded[0][0][0]) for codes, _ in decoded)
     for members in [range(len(targets))] if do_stack else [range(i, i + 1) for i in range(len(targets))]:
         storage = Storage.of(hold([codes for i in members for codes in decoded[i][0]]), device)
@@ -59,6 +62,11 @@ def _decode(target: Target) -> tuple[list[Codes], str]:
     for terms in (x for codes in joined for x in (codes.scales, codes.offsets) if x is not None):
         check_finite(target.places[0].tensor_name, terms)
     return joined, note
+
+
+def _widen(codes: Codes, bits: int) -> Codes:
+    shift = 2 ** (bits - 1) - 2 ** (codes.bits - 1)
+    return replace(codes, codes=codes.codes + shift, bits=bits) if shift else codes
 
 
 def _chunks(pieces: list[Quantized]) -> Iterator[tuple[Quantized, slice]]:
