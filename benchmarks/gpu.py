@@ -16,7 +16,9 @@ import torch
 import transformers
 
 import lowbit
+from lowbit import backends
 from lowbit.bench.whole_call import generate_exactly, random_prompts
+from lowbit.hf.inspection import token_cost
 from lowbit.hf.random_model import random_model
 
 HERE = Path(__file__).parent
@@ -40,7 +42,7 @@ def first_token(model):
     return statistics.median(timed(model, 1, PROMPT, 1).first_token_seconds for _ in range(9)) * 1e3
 
 
-def measure_lowbit(config, low_bit, iterations):
+def measure_lowbit(config, low_bit, iterations, rate):
     start = time.perf_counter()
     model = random_model(config, low_bit, "cuda")
     load, first_call = time.perf_counter() - start, latency(model, 1)
@@ -50,8 +52,11 @@ def measure_lowbit(config, low_bit, iterations):
     spare = torch.cuda.max_memory_reserved() - weights - cache
     first = first_token(model)
     batches = [f"{timed(model, rows, PROMPT, NEW).decode_rate:,.0f}" for rows in (16, 64)]
+    decode = 1e3 / timed(model, 1, 4, 129).decode_rate
     return [
         f"{later:.2f}",
+        f"{decode:.2f}",
+        f"{token_cost(model).decode_bytes / rate * 1e3:.2f}",
         f"{first:.1f}",
         *batches,
         f"{weights / 1e9:.2f}",
@@ -66,7 +71,7 @@ def measure_stock(config):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     first = first_token(model)
     latency(model, 1)  # attention picks a kernel for each new length
-    yield "transformers, bf16", [f"{latency(model, 1):.2f}", f"{first:.1f}"]
+    yield "transformers, bf16", [f"{latency(model, 1):.2f}", "", "", f"{first:.1f}"]
     model.generation_config.cache_implementation = "static"  # with which generate compiles the decode step
     latency(model, 2)
     yield "transformers, bf16, compiled", [f"{latency(model, 2):.2f}"]
@@ -84,18 +89,11 @@ def main():
     if not arguments.no_tests:
         subprocess.run([sys.executable, "-m", "pytest", "-q", "-k", "gpu"], cwd=HERE.parent, check=True)
     transformers.logging.disable_progress_bar()
-    config = transformers.LlamaConfig(
-        vocab_size=128256,
-        hidden_size=4096,
-        intermediate_size=14336,
-        num_hidden_layers=32,
-        num_attention_heads=32,
-        num_key_value_heads=8,
-        max_position_embeddings=8192,
-        rope_parameters={"rope_type": "default", "rope_theta": 500000.0},
-    )
+    config = transformers.AutoConfig.from_pretrained(HERE / "llama-3-8b.json")
     headings = [
         "ms a token",
+        "Decode alone, ms",
+        "Memory time, ms",
         "First token, ms",
         "Batch 16, tokens/s",
         "Batch 64, tokens/s",
@@ -111,8 +109,10 @@ def main():
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, transformers {transformers.__version__}\n")
     show("", headings)
     print("|---" * (len(headings) + 1) + "|")
+    rate = backends.for_device(torch.device("cuda:0")).measure_limits().bytes_per_second
+    torch.cuda.empty_cache()
     for low_bit in arguments.low_bit:
-        show(f"lowbit, `{low_bit}`", measure_lowbit(config, low_bit, arguments.iterations))
+        show(f"lowbit, `{low_bit}`", measure_lowbit(config, low_bit, arguments.iterations, rate))
         gc.collect()
         torch.cuda.empty_cache()
     for row in () if arguments.no_stock else measure_stock(config):

@@ -19,10 +19,13 @@ tiles = pytest.importorskip("lowbit.backends.gpu.tiles")
 @pytest.mark.skipif(not HAS_CARD, reason="needs an NVIDIA card")
 @pytest.mark.parametrize("name", GPU_NAMES)
 @each([name for name in OWN if not name.startswith("fp8")] + IMPORTED)
-@pytest.mark.parametrize("entry", range(len(tiles.OTHERS)))
+@pytest.mark.parametrize("entry", range(len(tiles.OTHERS) + 1))
 def test_each_tile_with_short_and_long_loops(name, format, entry, monkeypatch):
     backend = backend_named(name)
-    listed = tiles.table_for(format, backend.target)[entry]
+    listed = (*tiles.table_for(format, backend.target), tiles.HOPPER_MANY_WAVES)[entry]
+    if listed is tiles.HOPPER_MANY_WAVES and not (backend.target.is_hopper and format.name == "sym_int8"):
+        pytest.skip("that tile is never chosen here")
+    monkeypatch.setattr("lowbit.backends.gpu.launch.products.MANY_TOKENS", 1000)
     for columns, rows, splits in [(64, 128, 1), (192, 192, 1), (512, 128, 1), (1024, 64, 4), (4096, 1024, 4)]:
         tile = listed._replace(splits=min(splits, listed.splits))
         monkeypatch.setattr(tiles, "for_many_tokens", lambda matrix, *_, tile=tile: tiles.fitted(tile, matrix))

@@ -23,9 +23,9 @@ def backend(request):
     return backend_named(request.param)
 
 
-def both(backend, x, linear):
+def both(backend, x, linear, width=None):
     x, portable = x.to(backend.device), replace(linear, matrix=backend.unpack(linear.matrix))
-    return backend.linear(x, linear), reference_for(backend).linear(x, portable)
+    return backend.linear(x, linear, width), reference_for(backend).linear(x, portable, width)
 
 
 def tolerance(backend, format):
@@ -63,7 +63,7 @@ def check_matmul(backend, format, columns, rows, counts):
     matrix = quantized(backend, format, torch.randn(rows, columns))
     linear = Linear(matrix, formats.pad_columns(torch.randn(rows)).to(backend.device))
     for tokens in counts:
-        assert error(*both(backend, torch.randn(tokens, columns), linear)) < tolerance(backend, format)
+        assert error(*both(backend, torch.randn(tokens, columns), linear, rows)) < tolerance(backend, format)
 
 
 @each_format

@@ -43,8 +43,8 @@ class Backend(ABC):
         self.device = device
 
     @abstractmethod
-    def linear(self, x: Tensor, linear: Linear) -> Tensor:
-        """[tokens, columns] of any float type to [tokens, linear.width]."""
+    def linear(self, x: Tensor, linear: Linear, width: int | None = None) -> Tensor:
+        """[tokens, columns] of any float type to [tokens, linear.width], less the padding past a given `width`."""
 
     @abstractmethod
     def record(self, step: Step, width: int, cache: CacheShape, max_tokens: int = 512) -> Program:

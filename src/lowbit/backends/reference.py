@@ -42,7 +42,7 @@ class ReferenceBackend(Backend):
         super().__init__(device)
         self.name = f"reference (plain torch and slow, as {cause})"
 
-    def linear(self, x: Tensor, linear: Linear) -> Tensor:
+    def linear(self, x: Tensor, linear: Linear, width: int | None = None) -> Tensor:
         matrix = linear.matrix
         x = pad_columns(x.float())
         with torch.autocast(self.device.type, enabled=False):
@@ -59,9 +59,9 @@ class ReferenceBackend(Backend):
             y += linear.bias
         y = _capped(y * linear.scale, linear.cap)
         if linear.activation is None:
-            return y
+            return y[:, :width]
         activated = ACTIVATIONS[linear.activation](y[:, : linear.width])
-        return activated * y[:, linear.width :] if linear.gated else activated
+        return (activated * y[:, linear.width :] if linear.gated else activated)[:, :width]
 
     def record(self, step: Step, width: int, cache: CacheShape, max_tokens: int = 512) -> Program:
         return ReferenceProgram(self, step, width, max_tokens)

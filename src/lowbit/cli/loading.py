@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from lowbit.hf.inspection import report
-from lowbit.hf.options import AUTO, DEFAULT_FORMAT  # noqa: F401
+from lowbit.hf.options import AUTO
 from lowbit.transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 

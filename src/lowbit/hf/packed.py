@@ -74,8 +74,9 @@ class PackedWeight(nn.Module):
             return _Differentiable.apply(x, self, expert)
         if not len(x):
             return x.new_empty((0, self.shape[-2]))
-        y = self.storage.backend.linear(x.to(self.storage.matrix.device), self.storage.parts[self.part_indices[expert]])
-        return y[:, : self.shape[-2]].to(x.device, x.dtype).contiguous()
+        storage, part = self.storage, self.part_indices[expert]
+        y = storage.backend.linear(x.to(storage.matrix.device), storage.parts[part], self.shape[-2])
+        return y.to(x.device, x.dtype).contiguous()
 
     def lookup(self, ids: Tensor) -> Tensor:
         if self.format.reorders:  # which no table does

@@ -5,9 +5,10 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from lowbit import formats
+from lowbit.formats import Matrix
 from lowbit.formats.transform import random_signs
 from lowbit.hf.packed import PackedWeight, Storage, install, packed, uninstall, views
 
@@ -30,15 +31,26 @@ def in_float(model: Any) -> Iterator[None]:
             parameter = table._parameters.get("weight") if old is not None else None
             if old is None or parameter is None:
                 continue
-            backend, format, scales = old.storage.backend, old.format, old.storage.matrix.channel_scales
-            if format.is_imported:
-                format, scales = formats.for_tables(format), random_signs(parameter.shape[1], backend.device)
             with torch.inference_mode(False):
-                matrix = backend.quantize([parameter.data], format, scales)
-            new = PackedWeight(Storage(matrix, backend), 0, old.dtype, old.calibrated)
+                new = PackedWeight(_resized(old.storage, parameter.data), 0, old.dtype, old.calibrated)
             new.stays_on_cpu, new.output_device = old.stays_on_cpu, old.output_device
             for owner in [module for module in model.modules() if module._parameters.get("weight") is parameter]:
                 install(owner, "weight", new, flipped=False)
+
+
+def _resized(old: Storage, weight: Tensor) -> Storage:
+    backend, format = old.backend, old.matrix.format
+    if format.is_imported:
+        signs = random_signs(weight.shape[1], backend.device)
+        return Storage(backend.quantize([weight], formats.for_tables(format), signs), backend)
+    before, after = (
+        backend.unpack(old.matrix),
+        backend.unpack(backend.quantize([weight], format, old.matrix.channel_scales)),
+    )
+    kept = min(len(weight), *before.parts)
+    for name, tensor in after.tensors(Matrix.ROW_FIELDS).items():
+        tensor[:kept] = getattr(before, name)[:kept]
+    return Storage.of(after, backend.device)
 
 
 def _tables(model: Any) -> list[Any]:

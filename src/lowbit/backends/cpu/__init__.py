@@ -81,9 +81,9 @@ class CpuBackend(Backend):
         )
         Plan([call]).run()
 
-    def linear(self, x: Tensor, linear: Linear) -> Tensor:
+    def linear(self, x: Tensor, linear: Linear, width: int | None = None) -> Tensor:
         x = pad_columns(x.float()).contiguous()
-        out, count = x.new_empty((len(x), linear.width)), ctypes.c_int64(len(x))
+        out, count = x.new_empty((len(x), width or linear.width)), ctypes.c_int64(len(x))
         prepared = x.new_empty(calls.prepared_shape(self.isa, linear.matrix, len(x)), dtype=torch.uint8)
         source, target = Rows(x, ctypes.addressof(count)), Rows(out, ctypes.addressof(count))
         Plan(calls.linear(self.isa, source, linear, None, prepared, target, accumulate=False)).run()

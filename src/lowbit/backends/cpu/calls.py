@@ -11,7 +11,7 @@ from lowbit.backends.cpu.kernels import inputs, matmul
 from lowbit.backends.cpu.kernels.lookup import lookup as lookup_rows
 from lowbit.backends.cpu.kernels.products import code_offset
 from lowbit.backends.operations import Linear, Norm
-from lowbit.formats import Matrix
+from lowbit.formats import Matrix, padded
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,6 +80,7 @@ def multiply(
         out=SimpleNamespace(
             data=out.data,
             stride=out.stride,
+            width=out.width,
             accumulates=accumulate,
             bias=linear.bias,
             scale=linear.scale,
@@ -93,7 +94,7 @@ def multiply(
 def linear(
     isa: Isa, x: Rows, linear: Linear, norm: Norm | None, prepared: Tensor, out: Rows, accumulate: bool
 ) -> list[Call]:
-    assert out.width == linear.width
+    assert out.width == linear.width or (padded(out.width) == linear.width and not accumulate)
     return [
         prepare(isa, x, norm, linear.matrix, prepared, prepared.stride(0)),
         multiply(isa, prepared, linear, out, accumulate),

@@ -43,13 +43,13 @@ class GpuBackend(Backend):
     def unpack(self, matrix: Matrix) -> Matrix:
         return _flip_signs(matrix.map(Tensor.clone, ["codes"])) if matrix.format.bits == 8 else matrix
 
-    def linear(self, x: Tensor, linear: Linear) -> Tensor:
+    def linear(self, x: Tensor, linear: Linear, width: int | None = None) -> Tensor:
         x = pad_columns(x).contiguous()
         # Small calls give float32, and so share the kernels that a step has compiled already.
         out = x.new_empty((len(x), linear.width), dtype=torch.float32 if len(x) <= launch.SPLIT_TOKENS else x.dtype)
         with self.selected():
             launch.linear(self.target, x, linear, None, out)
-        return out
+        return out[:, :width]
 
     def lookup(self, table: Matrix, ids: Tensor) -> Tensor:
         with self.selected():

@@ -43,6 +43,7 @@ HOPPER_WIDER = (
     Tile(64, 64, 256, 2, True, 4, 4),
     Tile(128, 128, 128, 1, True, 8, 4),
 )
+HOPPER_MANY_WAVES = Tile(128, 128, 128, 1, True, 4, 3)  # for int8, once there are two tiles for a processor
 # Not tuned. Each fits 64 KB of shared memory.
 OTHERS = (
     Tile(16, 64, 128, 4, False, 4, 3),
@@ -70,10 +71,6 @@ def for_one_token(matrix: Matrix, rows: int, target: Target) -> RowTile:
     return RowTile(PAD if target.is_interpreted else min(16, max(2, loads * 32 * warps // units)), units, warps)
 
 
-def for_attention(width: int, target: Target) -> dict[str, int]:
-    return {"num_warps": 4, "num_stages": 2 if target.is_hopper or width <= 64 else 1}
-
-
 def table_for(format: Format, target: Target) -> tuple[Tile, ...]:
     return OTHERS if format.bits == 32 or not target.is_hopper else HOPPER_NIBBLES if format.bits < 8 else HOPPER_WIDER
 
@@ -83,6 +80,8 @@ def for_many_tokens(matrix: Matrix, tokens: int, target: Target) -> Tile:
     if tokens <= small[-1].tokens or 2 * cdiv(matrix.rows, tile.rows) * cdiv(tokens, tile.tokens) < target.processors:
         tile = next((tile for tile in small if tokens <= tile.tokens), small[-1])
     splits, count = tile.splits, matrix.rows // tile.rows * cdiv(tokens, tile.tokens)
+    if tile is HOPPER_WIDER[-1] and count > target.processors and matrix.format.is_transformed:
+        tile = HOPPER_MANY_WAVES
     while splits > 1 and count * splits > 2 * target.processors:
         splits //= 2
     return fitted(tile._replace(splits=splits), matrix)

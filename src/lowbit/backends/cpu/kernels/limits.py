@@ -1,9 +1,11 @@
 """Kernels that do nothing but read memory, or multiply, to measure what the machine allows."""
 
+from lowbit.backends.cpu.isa.generic import Grid
 from lowbit.backends.cpu.jit.kernel import Kernel, Team
-from lowbit.backends.cpu.jit.language import LANES, Int, Variable, Words, i32, loop, zeros
+from lowbit.backends.cpu.jit.language import LANES, Int, Variable, Words, constant, i32, loop, zeros
 
 READ_TASK_BYTES = 4 << 20
+WORDS = 400  # that a matrix unit multiplies at a time
 
 
 @Kernel
@@ -25,6 +27,13 @@ def multiply(team: Team, *, operands: Words, tasks: Int, steps: Int) -> None:
     """Each step is one tile of the instruction set's fastest dot product, on operands in the cache."""
     isa = team.isa
     dot = isa.dot_nibbles if isa.multiplies_nibbles else isa.dot_bytes
+    if isa.matrix_tile:
+        words, grid = constant(WORDS), Grid(operands, LANES)
+        with team.tasks(tasks), isa.matrix_unit(), loop(0, steps, WORDS):
+            isa.multiply_matrices(
+                grid, [grid] * isa.matrix_tile.vectors, words, Grid(team.scratch.view(i32), 2 * LANES)
+            )
+        return
     with team.tasks(tasks):
         sums = [[Variable(zeros(i32)) for _ in range(isa.tile.vectors)] for _ in range(isa.tile.rows)]
         with loop(0, steps) as step:

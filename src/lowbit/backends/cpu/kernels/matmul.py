@@ -23,7 +23,9 @@ from lowbit.backends.cpu.jit.language import (
     Pointer,
     Value,
     Variable,
+    concatenate,
     constant,
+    f32,
     i32,
     loop,
     select,
@@ -58,6 +60,7 @@ class Output(NamedTuple):
 
     data: Floats
     stride: Int
+    width: Int  # columns past this are not written
     accumulates: Int
     bias: Floats
     scale: Float
@@ -277,5 +280,14 @@ class Strip:
         with when(self.out.accumulates.differs(0)):
             for result, target in zip(results, targets):
                 result.value += target.load()
-        for result, target in zip(results, targets):
-            target.store(result.value)
+        is_inside = starts[len(results) - 1] + LANES <= self.out.width
+        with when(is_inside):
+            for result, target in zip(results, targets):
+                target.store(result.value)
+        with when(is_inside.equals(0)):
+            spare = stack(f32, PAD)
+            spare.store(concatenate([result.value for result in results]))
+            with loop(0, len(results) * LANES) as cell:
+                column = self.indices[cell // LANES] * LANES + cell % LANES
+                with when(column < self.out.width):
+                    self.out.data[token * self.out.stride + column] = spare[cell]

@@ -1,9 +1,9 @@
 """From packed codes to what is multiplied, four columns to a 32-bit word.
 
 A step of 32 columns is 8 words, and kernels take it as two halves: words 0 to 3, and words 4 to 7. In any plane of
-fewer than 8 bits, word w and word w + 4 come from the same stored word. The low byte of `heights` and `levels` depends only on
-the low bytes of their arguments, so they also serve single bytes. 8-bit codes need no decoding: the backend keeps their
-values, as int8.
+fewer than 8 bits, word w and word w + 4 come from the same stored word. The low byte of `heights` and `levels`
+depends only on the low bytes of their arguments, so they also serve single bytes. 8-bit codes need no decoding: the
+backend keeps their values, as int8.
 """
 
 import triton
@@ -122,6 +122,9 @@ def widen(matrix, out_ptr, steps, CODING: tl.constexpr, SIZE: tl.constexpr, PTX:
     part, inside = tl.arange(0, 4)[None, None, :], first + unit < steps
     low, high = load_units(matrix, first, unit, part, inside, CODING)
     halves, groups = heights(low, high, part, CODING, PTX), own(matrix.group_scales, first, unit, inside).to(tl.int32)
+    words = tl.join(levels(halves[0], groups, 0, CODING), levels(halves[1], groups, 1, CODING))
+    word = tl.arange(0, 8 * SIZE)
     wait_for_earlier(OVERLAP)
-    for half in tl.static_range(2):
-        tl.store(out_ptr + (first + unit) * 8 + 4 * half + part, levels(halves[half], groups, half, CODING), inside)
+    tl.store(
+        out_ptr + 8 * first + word, tl.reshape(tl.permute(words, 0, 1, 3, 2), word.shape), first + word // 8 < steps
+    )

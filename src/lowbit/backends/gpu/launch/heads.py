@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from triton import next_power_of_2
 
-from lowbit.backends.gpu import tiles
 from lowbit.backends.gpu.coding import Heads
 from lowbit.backends.gpu.kernels import attention as attention_kernels
 from lowbit.backends.gpu.kernels import inputs
@@ -79,7 +78,7 @@ def attention(
     if tokens > SPLIT_TOKENS:
         target.launcher(attention_kernels.attend, len(batch.runs) - 1, attention.kv_heads)(
             *keys, *queries, out, None, ROWS=next_power_of_2(run_tokens(attention) * group), SPLITS=1,
-            **tiles.for_attention(width, target), **layout,
+            num_warps=4, num_stages=2 if target.is_hopper or width <= 64 else 1, **layout,
         )  # fmt: skip
         return out
     sums, totals = qkv.new_empty((tokens, heads, SPLITS, width)), qkv.new_empty((tokens, heads, SPLITS, 2))

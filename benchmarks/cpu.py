@@ -1,0 +1,126 @@
+"""Time lowbit's CPU kernels against each other and against the machine's limits, with random weights.
+
+python benchmarks/cpu.py formats CONFIG       # each format's share of the memory rate, and its prefill
+python benchmarks/cpu.py isas CONFIG          # each instruction set that this CPU has
+python benchmarks/cpu.py threads CONFIG       # prefill on 1, 2, 4... threads
+python benchmarks/cpu.py neighbour CONFIG     # decode beside one busy process, and the CPU time of an idle model
+
+CONFIG is a model's name, or a file such as benchmarks/llama-3-8b.json.
+"""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import time
+
+import torch
+import transformers
+
+import lowbit
+from lowbit import backends, formats
+from lowbit.backends.cpu import isa, limits
+from lowbit.bench.whole_call import generate_exactly, random_prompts
+from lowbit.hf.inspection import token_cost
+from lowbit.hf.random_model import random_model
+
+
+def timed(model, length, count):
+    ids, watch = random_prompts(model, 1, length), lowbit.bench.Stopwatch()
+    generate_exactly(model, ids, count, streamer=watch)
+    return watch
+
+
+def prefill(model):
+    return timed(model, 512, 1).prefill_rate
+
+
+def decode(model):
+    return timed(model, 4, 17).decode_rate
+
+
+def medians(rounds, *measures):
+    """Taking turns, since the machine's speed drifts."""
+    return [statistics.median(values) for values in zip(*([measure() for measure in measures] for _ in range(rounds)))]
+
+
+def compare(names, load, rounds):
+    """Each model takes turns with the first, and with a plain read of memory."""
+    read, first = limits.Reader(backends.for_device(torch.device("cpu")).isa), load(names[0])
+    print(f"| | Prefill of 512 | Against {names[0]} | Decode | Share of the memory rate |\n|---|---|---|---|---|")
+    for name in names:
+        model = first if name == names[0] else load(name)
+        ours, base = medians((rounds + 1) // 2, lambda model=model: prefill(model), lambda: prefill(first))
+        tokens, rate = medians(rounds, lambda model=model: decode(model), read.rate)
+        share = tokens * token_cost(model).decode_bytes / rate
+        print(
+            f"| `{name}` | {ours:,.0f} | {ours / base:.0%} | {tokens:,.1f} | {share:.0%} of {rate / 1e9:.0f} GB/s |",
+            flush=True,
+        )
+
+
+def each_format(config, arguments):
+    names = arguments.only or [
+        "sym_int4",
+        *(name for name in formats.FORMATS if name not in ("sym_int4", "fp8_e4m3", "fp32")),
+    ]
+    compare(names, lambda name: random_model(config, name, "cpu"), arguments.rounds)
+
+
+def each_isa(config, arguments):
+    def load(name):
+        os.environ["LOWBIT_ISA"] = name
+        return random_model(config, "sym_int4", "cpu")
+
+    compare(arguments.only or isa.supported(), load, arguments.rounds)
+
+
+def each_thread_count(config, arguments):
+    model, most = random_model(config, "sym_int4", "cpu"), torch.get_num_threads()
+    counts = [1 << power for power in range(most.bit_length())]
+    rates = medians(arguments.rounds, *(lambda n=n: torch.set_num_threads(n) or prefill(model) for n in counts))
+    for count, rate in zip(counts, rates):
+        print(f"{count} threads: {rate:,.0f} tokens/s, {rate / rates[0]:.2f} x")
+
+
+def beside_a_neighbour(config, arguments):
+    model = random_model(config, "sym_int4", "cpu")
+
+    def disturbed():
+        with subprocess.Popen(
+            [sys.executable, "-c", "print(flush=True)\nwhile True: pass"], stdout=subprocess.PIPE
+        ) as busy:
+            try:
+                busy.stdout.readline()
+                return timed(model, 4, 65).decode_rate
+            finally:
+                busy.kill()
+
+    quiet, shared = medians(arguments.rounds, lambda: timed(model, 4, 65).decode_rate, disturbed)
+    print(f"Decode: {quiet:,.1f} tokens/s alone, and {shared:,.1f} beside a busy process: {shared / quiet:.0%}")
+    start = time.process_time()
+    time.sleep(2)
+    print(f"CPU time in the two idle seconds after it: {1e3 * (time.process_time() - start):.0f} ms")
+
+
+CASES = {"formats": each_format, "isas": each_isa, "threads": each_thread_count, "neighbour": beside_a_neighbour}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("case", choices=CASES)
+    parser.add_argument("config")
+    parser.add_argument("--only", nargs="+", help="these formats or instruction sets")
+    parser.add_argument("--layers", type=int, help="fewer than the config has")
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    config = transformers.AutoConfig.from_pretrained(arguments.config)
+    config.num_hidden_layers = arguments.layers or config.num_hidden_layers
+    CASES[arguments.case](config, arguments)
+
+
+if __name__ == "__main__":
+    main()
