@@ -138,7 +138,7 @@ def test_resizing_keeps_the_old_tokens(kind):
     model.tie_weights()
     assert error(model(ids).logits[..., :VOCABULARY], expected) < 0.02
     assert model.generate(torch.tensor([[VOCABULARY + 69]]), max_new_tokens=2).shape == (1, 3)
-    assert lowbit.report(model).layers["lm_head"] == "sym_int8" and not fallbacks(model)
+    assert lowbit.report(model).layers["lm_head"] == "sym_int6" and not fallbacks(model)
 
 
 def test_inference_mode_and_autocast_change_nothing():

@@ -87,7 +87,6 @@ def multiply(
             cap=linear.cap,
         ),
         runs=runs,
-        run_rows=matmul.run_rows(isa, matrix.format, prepared.stride(0)),
     )
 
 

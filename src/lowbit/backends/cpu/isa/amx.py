@@ -12,6 +12,7 @@ from lowbit.backends.cpu.jit.language import LANES, Pointer, Value, call, consta
 
 INPUTS, WEIGHTS = 4, 6  # two registers from each of these on; the first four hold sums
 CONFIGURATION = [1, *[0] * 15, *[64, 0] * 8, *[0] * 16, *[16] * 8, *[0] * 8]  # the palette, bytes a row, and rows
+INPUTS_AHEAD: tuple = ()
 AHEAD = 32  # words
 
 
@@ -53,6 +54,8 @@ class Amx(Avx512Bf16):
                     grid = weights[panel]
                     _instruction("tileloadd64", WEIGHTS + panel, at=grid.row(word), stride=grid.stride)
                 _instruction(dot, register, INPUTS + half, WEIGHTS + panel)
+                for row in range(register * 8, register * 8 + 8) if INPUTS_AHEAD else ():
+                    (x.row(row + INPUTS_AHEAD[0]) + word + INPUTS_AHEAD[1]).prefetch(level=INPUTS_AHEAD[2])
                 for row in range(half * 8, half * 8 + 8) if AHEAD else ():
                     (weights[panel].row(word) + weights[panel].stride * (AHEAD + row)).prefetch()
         for register, (half, panel) in enumerate(cells):

@@ -67,10 +67,6 @@ class Output(NamedTuple):
     cap: Float
 
 
-def run_rows(isa: Isa, format: Format, row_bytes: int) -> int:
-    return ROWS_PER_TASK
-
-
 def scratch_bytes(isa: Isa, format: Format, columns: int) -> int:
     product = product_for(isa, format)
     return (
@@ -89,11 +85,10 @@ def matmul(
     matrix: Packed,
     out: Output,
     runs: Ints,
-    run_rows: Int,
 ) -> None:
     """With experts, `matrix.rows` are one expert's, and `runs` is a count and then that many runs of rows."""
     tokens, strips = count[0], matrix.rows // PAD
-    run_count = runs[0] if variant.has_experts else ceil_div(tokens, run_rows)
+    run_count = runs[0] if variant.has_experts else ceil_div(tokens, ROWS_PER_TASK)
     # Taking a task stalls the streams, so a few tokens take several strips at a time.
     pieces = strips * run_count
     together = select(tokens <= FEW_ROWS * run_count, clamp(pieces // (16 * team.size), 1, 4), 1)
