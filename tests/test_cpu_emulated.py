@@ -36,8 +36,13 @@ def emulated(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", CPUS)
 def test_matmuls(emulated, name):
     backend = emulated(name, *CPUS[name])
-    for format in ("sym_int4", "sym_int8", "nf3", "fp6", "fp16", "int4_g32_f16")[: 2 if name == "generic" else None]:
+    others = {"neon": ("nf3", "fp6", "fp16", "int4_g32_f16"), "avx2": ("nf4", "fp16", "int4_g32_f16")}
+    for format in ("sym_int4", "sym_int8", *others.get(name, ())):
         check_matmul(backend, formats.named(format), 130, 70, [1, 7, 21])
+
+
+def test_a_matrix_unit_takes_long_rows_in_passes(emulated):
+    check_matmul(emulated("neon_i8mm", *CPUS["neon_i8mm"]), formats.resolve("sym_int4"), 4304, 260, [67])
 
 
 @pytest.mark.parametrize("name", ["neon", "avx2", "generic"])

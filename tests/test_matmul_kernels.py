@@ -74,7 +74,7 @@ def test_matmul(backend, format):
 @each_kind
 @pytest.mark.parametrize(("columns", "rows"), [(1, 1), (33, 7), (4304, 17), (64, 200)])
 def test_matmul_of_awkward_sizes(backend, format, columns, rows):
-    check_matmul(backend, format, columns, rows, [1, 9] if columns > 64 else [1, 8, 17, 270])
+    check_matmul(backend, format, columns, rows, [1, 9, 70] if columns > 64 else [1, 8, 17, 270])
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lowbit.backends.cpu.isa import Isa
 from lowbit.backends.cpu.jit.kernel import Call
-from lowbit.backends.cpu.kernels import inputs, matmul
+from lowbit.backends.cpu.kernels import inputs, matmul, strip
 from lowbit.backends.cpu.kernels.lookup import lookup as lookup_rows
 from lowbit.backends.cpu.kernels.products import code_offset
 from lowbit.backends.operations import Linear, Norm
@@ -36,7 +36,7 @@ class Rows:
 def prepared_shape(isa: Isa, matrix: Matrix, tokens: int) -> tuple[int, int]:
     """Of the bytes that hold a matmul's input."""
     kind = inputs.input_kind(isa, matrix.format)
-    return tokens + matmul.MAX_TILE_ROWS, inputs.PreparedRow.stride(kind, matrix.width)
+    return tokens + strip.MAX_TILE_ROWS, inputs.PreparedRow.stride(kind, matrix.width)
 
 
 def prepare(isa: Isa, x: Rows, norm: Norm | None, matrix: Matrix | None, out: Tensor | int, stride: int) -> Call:
@@ -69,7 +69,7 @@ def multiply(
     matrix = linear.matrix
     return matmul.matmul(
         isa,
-        matmul.Variant(
+        strip.Variant(
             matrix.format, linear.activation, linear.gated, linear.scale != 1 or bool(linear.cap), runs is not None
         ),
         scratch=matmul.scratch_bytes(isa, matrix.format, matrix.width),

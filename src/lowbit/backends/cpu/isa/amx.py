@@ -8,12 +8,11 @@ from itertools import product
 
 from lowbit.backends.cpu.isa.avx512_bf16 import Avx512Bf16
 from lowbit.backends.cpu.isa.generic import Grid, Tile
-from lowbit.backends.cpu.jit.language import LANES, Pointer, Value, call, constant, f32, i8, loop, stack, void
+from lowbit.backends.cpu.jit.language import LANES, Pointer, Value, call, constant, f32, i8, loop, stack, void, when
 
 INPUTS, WEIGHTS = 4, 6  # two registers from each of these on; the first four hold sums
 CONFIGURATION = [1, *[0] * 15, *[64, 0] * 8, *[0] * 16, *[16] * 8, *[0] * 8]  # the palette, bytes a row, and rows
-INPUTS_AHEAD: tuple = ()
-AHEAD = 32  # words
+AHEAD = 32  # words of the weights that are prefetched; prefetching the inputs gained nothing
 
 
 def _request_tiles() -> int:
@@ -42,10 +41,13 @@ class Amx(Avx512Bf16):
         yield
         _instruction("tilerelease")
 
-    def multiply_matrices(self, x: Grid, weights: Sequence[Grid], words: Value, sums: Grid) -> None:
+    def multiply_matrices(self, x: Grid, weights: Sequence[Grid], words: Value, sums: Grid, adds: Value) -> None:
         cells, dot = list(product(range(2), repeat=2)), "tdpbf16ps" if sums.start.element == f32 else "tdpbsud"
-        for register in range(4):
+        places = [sums.row(half * LANES) + panel * LANES for half, panel in cells]
+        for register, place in enumerate(places):
             _instruction("tilezero", register)
+            with when(adds):
+                _instruction("tileloadd64", register, at=place, stride=sums.stride)
         with loop(0, words, LANES) as word:
             for register, (half, panel) in enumerate(cells):
                 if not panel:
@@ -54,9 +56,7 @@ class Amx(Avx512Bf16):
                     grid = weights[panel]
                     _instruction("tileloadd64", WEIGHTS + panel, at=grid.row(word), stride=grid.stride)
                 _instruction(dot, register, INPUTS + half, WEIGHTS + panel)
-                for row in range(register * 8, register * 8 + 8) if INPUTS_AHEAD else ():
-                    (x.row(row + INPUTS_AHEAD[0]) + word + INPUTS_AHEAD[1]).prefetch(level=INPUTS_AHEAD[2])
-                for row in range(half * 8, half * 8 + 8) if AHEAD else ():
+                for row in range(half * 8, half * 8 + 8):
                     (weights[panel].row(word) + weights[panel].stride * (AHEAD + row)).prefetch()
-        for register, (half, panel) in enumerate(cells):
-            _instruction("tilestored64", register, at=sums.row(half * LANES) + panel * LANES, stride=sums.stride)
+        for register, place in enumerate(places):
+            _instruction("tilestored64", register, at=place, stride=sums.stride)

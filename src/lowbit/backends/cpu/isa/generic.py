@@ -63,10 +63,11 @@ class Isa:
         """Two bfloat16 products a lane, added to float32 sums."""
         raise NotImplementedError
 
-    def multiply_matrices(self, x: Grid, weights: Sequence[Grid], words: Value, sums: Grid) -> None:
+    def multiply_matrices(self, x: Grid, weights: Sequence[Grid], words: Value, sums: Grid, adds: Value) -> None:
         """A whole `matrix_tile`: `dot_bytes`, or `dot_bfloat16` for float sums, over that many words of each row.
 
         A row of `x` is a token's words, and a row of `weights[i]` is one word's vector. `words` is a multiple of 16.
+        The results replace `sums`, unless `adds`.
         """
         raise NotImplementedError
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from lowbit.backends.cpu.isa.generic import Grid, Tile
 from lowbit.backends.cpu.isa.neon import Neon
-from lowbit.backends.cpu.jit.language import Value, Variable, call, concatenate, i8, i32, loop, zeros
+from lowbit.backends.cpu.jit.language import Value, Variable, call, concatenate, i8, i32, loop, select, zeros
 
 TOKENS = 6
 
@@ -15,7 +15,7 @@ class NeonI8mm(Neon):
     capability = "i8mm"
     matrix_tile = Tile(TOKENS, 1)
 
-    def multiply_matrices(self, x: Grid, weights: Sequence[Grid], words: Value, sums: Grid) -> None:
+    def multiply_matrices(self, x: Grid, weights: Sequence[Grid], words: Value, sums: Grid, adds: Value) -> None:
         (panel,), tokens = weights, range(0, TOKENS, 2)
         cells = [[Variable(zeros(i32, 4)) for _ in range(8)] for _ in tokens]  # two tokens by two rows each
         with loop(0, words, 2) as word:
@@ -29,4 +29,5 @@ class NeonI8mm(Neon):
         for token, line in zip(tokens, cells):
             whole = concatenate([cell.value for cell in line])
             for at in (0, 1):
-                sums.row(token + at).store(whole.shuffle([row // 2 * 4 + at * 2 + row % 2 for row in range(16)]))
+                target, lanes = sums.row(token + at), [row // 2 * 4 + at * 2 + row % 2 for row in range(16)]
+                target.store(whole.shuffle(lanes) + select(adds, target.load(), 0))

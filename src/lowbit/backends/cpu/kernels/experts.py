@@ -23,7 +23,8 @@ from lowbit.backends.cpu.jit.language import (
     stack,
     when,
 )
-from lowbit.backends.cpu.kernels.matmul import ROWS_PER_TASK, RUN_WORDS
+from lowbit.backends.cpu.kernels.matmul import RUN_WORDS
+from lowbit.backends.cpu.kernels.strip import ROWS_PER_TASK
 from lowbit.formats import padded
 
 TOKENS_PER_TASK = 16

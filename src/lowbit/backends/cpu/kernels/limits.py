@@ -31,7 +31,7 @@ def multiply(team: Team, *, operands: Words, tasks: Int, steps: Int) -> None:
         words, grid = constant(WORDS), Grid(operands, LANES)
         with team.tasks(tasks), isa.matrix_unit(), loop(0, steps, WORDS):
             isa.multiply_matrices(
-                grid, [grid] * isa.matrix_tile.vectors, words, Grid(team.scratch.view(i32), 2 * LANES)
+                grid, [grid] * isa.matrix_tile.vectors, words, Grid(team.scratch.view(i32), 2 * LANES), words < 0
             )
         return
     with team.tasks(tasks):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from lowbit.backends.cpu.isa import Isa
+from lowbit.backends.cpu.isa.generic import Tile
 from lowbit.backends.cpu.jit.arithmetic import fma
 from lowbit.backends.cpu.jit.language import Pointer, Value, Variable, constant, f32, i16, i32, loop, zeros
 from lowbit.backends.cpu.kernels.inputs import GROUPED_WORDS, PreparedRow, input_kind
@@ -30,7 +31,7 @@ class Product:
         self.isa, self.format, self.tile = isa, format, isa.tile
 
     @property
-    def matrix_tile(self) -> tuple[int, int] | None:
+    def matrix_tile(self) -> Tile | None:
         """Of the instruction set's matrix unit, if that computes this product."""
         return self.isa.matrix_tile
 

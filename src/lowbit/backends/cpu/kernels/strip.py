@@ -1,0 +1,251 @@
+"""A strip of 4 panels against a run of input rows, with bias, activation, gate and residual fused into the output.
+
+A few rows stream the packed weights straight from memory. With many rows, the first tile leaves the weights that it
+decodes in scratch, and the others reuse them from the cache.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+from lowbit.backends.cpu.isa.generic import Grid, Tile
+from lowbit.backends.cpu.jit.arithmetic import ACTIVATIONS, capped, minimum
+from lowbit.backends.cpu.jit.language import (
+    CACHE_LINE,
+    LANES,
+    Float,
+    Floats,
+    Int,
+    Pointer,
+    Value,
+    Variable,
+    concatenate,
+    constant,
+    f32,
+    i1,
+    i32,
+    loop,
+    select,
+    stack,
+    when,
+)
+from lowbit.backends.cpu.kernels.inputs import PreparedRow
+from lowbit.backends.cpu.kernels.operands import Decoded, Stored
+from lowbit.backends.cpu.kernels.panels import Packed, Panel, columns_per_step
+from lowbit.backends.cpu.kernels.products import Product
+from lowbit.backends.operations import Activation
+from lowbit.formats import PAD, Format
+
+STRIP = PAD // LANES  # panels
+FEW_ROWS = 8  # the most that stream
+FIRST_ROWS = 4  # of a tile that decodes, which needs registers for that
+ROWS_PER_TASK = 256  # these meet every strip before the next rows start, and so stay in the cache
+MAX_TILE_ROWS = 32  # tiles read, and ignore, up to this many rows past the input's end
+
+
+class Variant(NamedTuple):
+    format: Format
+    activation: Activation | None
+    gated: bool
+    is_scaled: bool
+    has_experts: bool
+
+
+class Output(NamedTuple):
+    """Where the results go, and what happens to them on the way."""
+
+    data: Floats
+    stride: Int
+    width: Int  # columns past this are not written
+    accumulates: Int
+    bias: Floats
+    scale: Float
+    cap: Float
+
+
+class Pass(NamedTuple):
+    """The steps that a matrix unit takes now, and where the run's sums wait for the next pass."""
+
+    first: Value
+    stop: Value
+    sums: Pointer
+
+
+Slots = list[Value | int]  # places in the strip
+Source = Literal["streaming", "decoding", "fetching", "cached"]  # "fetching" is cached, and asks for the next strip
+
+
+@dataclass(frozen=True)
+class Strip:
+    scratch: Pointer
+    variant: Variant
+    product: Product
+    matrix: Packed
+    first_panel: Value
+    indices: Pointer
+    x: Pointer
+    x_stride: Value
+    out: Output
+
+    def run(self, first: Value, stop: Value, current: Pass) -> None:
+        tokens, product, fewest = stop - first, self.product, 0
+        # A matrix unit adds floats in its own order, so it takes all counts, lest a token's result depend on the count.
+        if product.matrix_tile and product.element != i32:
+            self.on_matrix_unit(first, stop, current)
+            return
+        for height in (1, 2, 4, FEW_ROWS):
+            if height <= self.registers:
+                most = FEW_ROWS if 2 * height > self.registers else height
+                with when((tokens > fewest) & (tokens <= most) & current.first.equals(0)):
+                    self.in_registers(first, stop, height, "streaming")
+                fewest = most
+        with when(tokens > FEW_ROWS):
+            if product.matrix_tile:
+                self.on_matrix_unit(first, stop, current)
+            else:
+                self.many_in_registers(first, stop)
+
+    def many_in_registers(self, first: Value, stop: Value) -> None:
+        height = self.product.tile.rows
+        if self.product.widens:
+            self.in_registers(first, first + min(FIRST_ROWS, height), min(FIRST_ROWS, height), "decoding")
+            first += min(FIRST_ROWS, height)
+        # Two tiles fetch the next strip. The others are a few percent faster for not having to.
+        lead = minimum(first + 2 * height, stop)
+        self.in_registers(first, lead, height, "fetching")
+        self.in_registers(lead, stop, height, "cached")
+
+    @property
+    def registers(self) -> int:
+        """The vectors of sums that fit."""
+        return self.product.tile.rows * self.product.tile.vectors
+
+    @property
+    def steps(self) -> Value:
+        return self.matrix.width // columns_per_step(self.variant.format)
+
+    def row(self, token: Value) -> PreparedRow:
+        return PreparedRow(self.x + token * self.x_stride)
+
+    def stored(self, slot: Value | int, ahead: int = 0) -> Stored:
+        index = self.first_panel + self.indices[slot] + ahead
+        return Stored(self.product, Panel(self.product.isa, self.variant.format, self.matrix, index))
+
+    def decoded(self, slot: Value | int) -> Decoded:
+        panels = (self.product.matrix_tile or self.product.tile)[1]
+        size = self.steps * ((self.product.words + self.product.term_count) * panels * LANES)
+        return Decoded(self.product, self.scratch + size * (slot // panels) + slot % panels * LANES, panels)
+
+    def operands(self, slot: Value | int, kind: Source) -> Stored | Decoded:
+        if kind in ("streaming", "decoding"):
+            return replace(self.stored(slot), streams=True, copy=self.decoded(slot) if kind == "decoding" else None)
+        return self.decoded(slot) if self.product.widens else self.stored(slot)
+
+    def prefetch_next(self, turn: Value, step: Value) -> None:
+        """Fetch half of the strip that follows this one."""
+        for slot in (turn % 2 * 2, turn % 2 * 2 + 1):
+            self.stored(slot, STRIP // 2 if self.variant.gated else STRIP).prefetch(step, ahead=False)
+
+    def in_registers(self, first: Value, stop: Value, height: int, kind: Source) -> None:
+        """In tiles of `height` rows and as many panels as the registers hold."""
+        width = max(panels for panels in (1, 2, STRIP) if panels * height <= self.registers)
+
+        def tile(token: Value, slots: Slots, sums: Grid) -> None:
+            def fetch(step: Value) -> None:
+                if kind != "streaming":  # one step's share of the next tile's rows, which lie side by side
+                    share = height * self.product.words * 4
+                    for offset in range(0, share, CACHE_LINE):
+                        (self.row(token + height).start + step * share + offset).prefetch()
+                if kind == "fetching":
+                    self.prefetch_next(token // height + slots[0] // width, step)
+
+            rows, panels = [self.row(token + at) for at in range(height)], [self.operands(slot, kind) for slot in slots]
+            for at, line in enumerate(self.product.multiply(rows, panels, self.matrix.width, fetch)):
+                for place, cell in enumerate(line):
+                    (sums.row(at) + place * LANES).store(cell)
+
+        sums = stack(self.product.element, height * PAD)
+        self.tiles(first, stop, Tile(height, width), tile, lambda _: sums, constant(1, i1))
+
+    def on_matrix_unit(self, first: Value, stop: Value, current: Pass) -> None:
+        isa, product = self.product.isa, self.product
+        assert product.matrix_tile
+        if product.widens:
+            panels = [self.operands(slot, "decoding") for slot in range(STRIP)]
+            with loop(current.first, current.stop) as step:
+                for panel in panels:
+                    list(panel.vectors(step))
+        start, words = current.first * product.words, (current.stop - current.first) * product.words
+        resumes, ends = current.first > 0, current.stop.equals(self.steps)
+
+        def tile(token: Value, slots: Slots, sums: Grid) -> None:
+            x = Grid(self.row(token).values.view(i32) + start, self.x_stride // 4)
+            grids = [self.operands(slot, "cached").grid for slot in slots]
+            isa.multiply_matrices(x, [Grid(grid.row(start), grid.stride) for grid in grids], words, sums, resumes)
+
+        def sums_of(token: Value) -> Pointer:
+            return current.sums + select(resumes | ends.equals(0), token - first, 0) * PAD
+
+        with isa.matrix_unit():
+            self.tiles(first, stop, product.matrix_tile, tile, sums_of, ends)
+
+    def tiles(
+        self,
+        first: Value,
+        stop: Value,
+        shape: Tile,
+        tile: Callable[[Value, Slots, Grid], None],
+        sums_of: Callable[[Value], Pointer],
+        ends: Value,
+    ) -> None:
+        """Tokens `first` to `stop`. `tile` writes their sums with some of the panels, which are whole if it `ends`."""
+        height, width = shape
+        for slot in range(STRIP):
+            (self.matrix.row_scales + (self.first_panel + self.indices[slot]) * LANES).prefetch()
+        with loop(first, stop, height) as token:
+            count, sums = select(ends, minimum(stop - token, height), 0), sums_of(token)
+            with loop(token, token + count) as soon:
+                for slot in range(STRIP // 2 if self.variant.gated else STRIP):
+                    (self.out.data + soon * self.out.stride + self.indices[slot] * LANES).prefetch(writes=True)
+            with loop(0, STRIP, width) as across:
+                slots: Slots = [across + offset if width < STRIP else offset for offset in range(width)]
+                tile(token, slots, Grid(sums + slots[0] * LANES, PAD))
+            with loop(0, count) as done:
+                self.finish(token + done, sums + done * PAD)
+
+    def finish(self, token: Value, sums: Pointer) -> None:
+        """From one token's sums to its outputs."""
+        starts = [self.indices[slot] * LANES for slot in range(STRIP)]
+        row_scales, bias = (terms + self.first_panel * LANES for terms in (self.matrix.row_scales, self.out.bias))
+        results = [
+            Variable(self.product.result((sums + slot * LANES).load(), self.row(token), (row_scales + start).load))
+            for slot, start in enumerate(starts)
+        ]
+        with when(self.out.bias.is_set()):
+            for result, start in zip(results, starts):
+                result.value += (bias + start).load()
+        for result in results if self.variant.is_scaled else ():
+            result.value *= self.out.scale
+            with when(self.out.cap > 0):
+                result.value = capped(result.value, self.out.cap)
+        if self.variant.gated:
+            results, partners = results[: STRIP // 2], results[STRIP // 2 :]
+        if self.variant.activation:
+            for slot, result in enumerate(results):
+                activated = ACTIVATIONS[self.variant.activation](result.value)
+                result.value = activated * partners[slot].value if self.variant.gated else activated
+        targets = [self.out.data + token * self.out.stride + start for start in starts]
+        with when(self.out.accumulates.differs(0)):
+            for result, target in zip(results, targets):
+                result.value += target.load()
+        is_inside = starts[len(results) - 1] + LANES <= self.out.width
+        with when(is_inside):
+            for result, target in zip(results, targets):
+                target.store(result.value)
+        with when(is_inside.equals(0)):
+            spare = stack(f32, PAD)
+            spare.store(concatenate([result.value for result in results]))
+            with loop(0, len(results) * LANES) as cell:
+                column = self.indices[cell // LANES] * LANES + cell % LANES
+                with when(column < self.out.width):
+                    self.out.data[token * self.out.stride + column] = spare[cell]
