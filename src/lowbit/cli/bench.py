@@ -8,7 +8,8 @@ from typing import Any
 import transformers
 
 from lowbit.bench import run
-from lowbit.cli.loading import DEFAULT_FORMAT, load_model, set_up
+from lowbit.cli.loading import load_model, set_up
+from lowbit.hf.options import DEFAULT_FORMAT
 from lowbit.hf.random_model import random_model
 
 

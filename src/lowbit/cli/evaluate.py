@@ -11,9 +11,10 @@ import transformers
 
 from lowbit import backends, formats
 from lowbit.bench.quality import Quality, Sample, compare
-from lowbit.cli.loading import DEFAULT_FORMAT, load_model, set_up
+from lowbit.cli.loading import load_model, set_up
 from lowbit.hf.inspection import report
 from lowbit.hf.load import is_low_bit
+from lowbit.hf.options import DEFAULT_FORMAT
 
 
 def evaluate(arguments: Namespace) -> None:
