@@ -120,8 +120,8 @@ def small_model(kind):
         raise ValueError(f"it still has {size / 1e6:.0f} million parameters")
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
     for parameter in model.parameters():  # vectors keep their own scale, as some are logarithms or offsets from 1
-        noise = torch.randn_like(parameter)
-        parameter.data = 0.06 * noise if parameter.ndim > 1 else parameter.data + 0.1 * noise
+        noise, size = torch.randn_like(parameter), parameter.data.abs().mean().item() or 1
+        parameter.data = 0.06 * noise if parameter.ndim > 1 else parameter.data + 0.1 * size * noise
     return model
 
 
@@ -200,7 +200,7 @@ def compare(model, ids, original):
 
 
 def summary(problem):
-    return f"{type(problem).__name__}: {' '.join(str(problem).split())}"[:150]
+    return textwrap.shorten(f"{type(problem).__name__}: {problem}", 140, placeholder=" ...")
 
 
 def table(outcomes):
