@@ -7,7 +7,6 @@ from tiny import SHAPE, build, error, fallbacks, prompt
 from tiny_vision import TOWER, phi3_v, picture, question, smolvlm
 
 import lowbit
-from lowbit.hf import towers
 
 SMALL_TOWER = TOWER | {"image_size": 32, "patch_size": 8}
 SEEING = transformers.AutoModelForImageTextToText
@@ -97,7 +96,7 @@ def test_calls_that_need_the_stock_layers_get_them_and_are_reported():
         assert error(model.encoder(x)[0], twin.encoder(x)[0]) > 0.05
     model.set_attn_implementation("eager")
     assert len(model(torch.randn(1, 3, 32, 32), output_attentions=True).attentions) == 2
-    notes = "\n".join(towers.notes(model))
+    notes = "\n".join(fallbacks(model))
     assert all(reason in notes for reason in ("masked", "gradients", "hook", "maps"))
 
 
@@ -105,7 +104,7 @@ def test_a_layer_that_computes_something_else_is_noticed():
     model, x = lowbit.optimize_model(siglip(), "fp32"), torch.randn(1, 16, 32)
     model.encoder.layers[0].self_attn.scale = 5.0
     assert error(model.encoder(x)[0], lowbit.dequantize(model).encoder(x)[0]) < 1e-3
-    assert "does not compute" in towers.notes(model)[0]
+    assert "does not compute" in fallbacks(model)[0]
 
 
 @torch.no_grad()

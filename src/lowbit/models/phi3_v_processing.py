@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from lowbit.images import as_seen
 
 TILE = 336  # pixels a side
 TOKENS_PER_SIDE = 12
+WHITE = 255
 TAG = re.compile(r"<\|image_(\d+)\|>")
 
 # The checkpoint's template takes only strings. This goes before it, and writes a message's parts as one.
@@ -50,37 +52,40 @@ class Phi3VImageProcessor(BaseImageProcessor):
 
     def preprocess(self, images: Any, return_tensors: str | None = "pt") -> BatchFeature:
         """`pixel_values` holds each image's overview, its tiles row by row, and zeros up to `num_crops`."""
-        pictures = [self._fit(_picture(image)) for image in _listed(images)]
-        pixel_values = torch.empty((len(pictures), 1 + self.num_crops, 3, TILE, TILE), dtype=torch.float32)
+        pictures, sizes = _listed(images), []
+        # Numpy's zeros cost nothing until they are written, and come in huge pages.
+        pixel_values = torch.from_numpy(np.zeros((len(pictures), 1 + self.num_crops, 3, TILE, TILE), np.float32))
         for picture, tiles in zip(pictures, pixel_values):
-            self._cut(picture, tiles)
-        sizes = torch.tensor([(picture.height, picture.width) for picture in pictures])
-        return BatchFeature({"pixel_values": pixel_values, "image_sizes": sizes}, return_tensors)
+            pixels = self._fit(_picture(picture))
+            self._cut(pixels, tiles)
+            sizes.append(pixels.shape[1:])
+        return BatchFeature({"pixel_values": pixel_values, "image_sizes": torch.tensor(sizes)}, return_tensors)
 
-    def _fit(self, image: Image.Image) -> Image.Image:
-        """Scale the long side to as many tiles as `num_crops` allows, and pad the short one with white."""
+    def _fit(self, image: Image.Image) -> Tensor:
+        """[3, height, width]: the long side scaled to as many tiles as `num_crops` allows, the short one padded."""
         if image.width < image.height:
-            return self._fit(image.transpose(Image.Transpose.TRANSPOSE)).transpose(Image.Transpose.TRANSPOSE)
+            return self._fit(image.transpose(Image.Transpose.TRANSPOSE)).mT
         aspect = image.width / image.height
         width = TILE * max(n for n in range(1, self.num_crops + 1) if n * math.ceil(n / aspect) <= self.num_crops)
         height = max(1, int(width / aspect))
-        scaled, margin = image.resize((width, height), Image.Resampling.BILINEAR), -height % TILE
-        if not margin:
-            return scaled
-        padded = Image.new("RGB", (width, height + margin), "white")
-        padded.paste(scaled, (0, margin // 2))
-        return padded
+        margin = -height % TILE
+        pixels, top = np.empty((3, height + margin, width), np.float32), margin // 2
+        pixels[:, :top] = pixels[:, top + height :] = WHITE
 
-    def _cut(self, picture: Image.Image, tiles: Tensor) -> None:
-        rows, columns = picture.height // TILE, picture.width // TILE
-        used = 1 + rows * columns
-        pixels = torch.from_numpy(np.stack([np.asarray(channel) for channel in picture.split()]))
-        grid = pixels.view(3, rows, TILE, columns, TILE).permute(1, 3, 0, 2, 4)
-        tiles[1:used].view_as(grid).copy_(grid)
-        tiles[:1] = torch.nn.functional.interpolate(pixels[None].float(), (TILE, TILE), mode="bicubic")
-        mean, deviation = 255 * torch.tensor([self.image_mean, self.image_std], dtype=torch.float32)[..., None, None]
-        tiles[:used].sub_(mean).div_(deviation)
-        tiles[used:] = 0
+        def scale(channel: Image.Image, plane: np.ndarray) -> None:
+            plane[top : top + height] = np.asarray(channel.resize((width, height), Image.Resampling.BILINEAR))
+
+        # Only Pillow rounds as the original did, and it uses one core.
+        with ThreadPoolExecutor(min(3, torch.get_num_threads())) as pool:
+            list(pool.map(scale, image.split(), pixels))
+        return torch.from_numpy(pixels)
+
+    def _cut(self, pixels: Tensor, tiles: Tensor) -> None:
+        mean, deviation = torch.tensor([self.image_mean, self.image_std], dtype=torch.float32)[..., None, None]
+        overview = torch.nn.functional.interpolate(pixels[None], (TILE, TILE), mode="bicubic")
+        grid = pixels.unfold(1, TILE, TILE).unfold(2, TILE, TILE).permute(1, 2, 0, 3, 4)
+        for source, out in ((overview, tiles[:1]), (grid, tiles[1 : 1 + len(grid) * grid.shape[1]].view_as(grid))):
+            torch.addcmul(-mean / deviation, source, 1 / (WHITE * deviation), out=out)
 
 
 class Phi3VProcessor(ProcessorMixin):
