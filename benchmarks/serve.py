@@ -166,11 +166,11 @@ def throughput(arguments):
                 print(f"llama.cpp: {llama_rate(arguments):,.1f} output tokens/s", flush=True)
 
 
-def load(arguments):
+def load(name, arguments):
     from lowbit.transformers import AutoModelForCausalLM
 
     options = {"load_in_low_bit": arguments.low_bit, "device_map": arguments.device}
-    return AutoModelForCausalLM.from_pretrained(arguments.model, **options), tokenizer_of(arguments.model)
+    return AutoModelForCausalLM.from_pretrained(name, **options), tokenizer_of(name)
 
 
 def generate(model, tokenizer, messages, **options):
@@ -185,7 +185,7 @@ def generate(model, tokenizer, messages, **options):
 
 def one_client(arguments):
     """Whole calls over HTTP and through `generate`, in turn."""
-    (model, tokenizer), count, pairs = load(arguments), arguments.new_tokens, []
+    (model, tokenizer), count, pairs = load(arguments.model, arguments), arguments.new_tokens, []
     make = random_chats(tokenizer)
     with lowbit_server(arguments, *PLAIN) as port:
         for _ in range(arguments.rounds + 1):
@@ -200,8 +200,9 @@ def one_client(arguments):
 
 
 def speculation(arguments):
-    """Decode rates of `generate` with and without prompt lookup, in turn."""
-    model, tokenizer = load(arguments)
+    """Decode rates of `generate` with and without drafts, in turn."""
+    model, tokenizer = load(arguments.model, arguments)
+    drafting = {"assistant_model": load(arguments.assistant, arguments)[0]} if arguments.assistant else {}
     passages = [line.strip() for line in arguments.text.read_text("utf-8-sig").splitlines() if 500 < len(line) < 800]
     edits = [f"{EDITS[index % 2]}\n\n{passage}" for index, passage in enumerate(passages[:4])]
     for kind, prompts in {"editing": edits, "chat": QUESTIONS}.items():
@@ -210,8 +211,8 @@ def speculation(arguments):
             rates = []
             for _ in range(arguments.rounds):
                 (plain, _, expected), (drafted, _, tokens) = (
-                    generate(model, tokenizer, user(prompt), max_new_tokens=arguments.new_tokens, lookahead=lookahead)
-                    for lookahead in (0, None)
+                    generate(model, tokenizer, user(prompt), max_new_tokens=arguments.new_tokens, **options)
+                    for options in ({"lookahead": 0}, drafting)
                 )
                 assert tokens == expected
                 rates.append(drafted.decode_rate / plain.decode_rate)
@@ -286,6 +287,7 @@ def main():
     parser.add_argument("--top-p", type=float, default=1, help="for throughput")
     parser.add_argument("--peers", type=Path, help="for throughput: the folder that peers.py filled, to time llama.cpp")
     parser.add_argument("--text", type=Path, help="prose with a paragraph a line, for speculation and second-turn")
+    parser.add_argument("--assistant", help="for speculation: a model that drafts, in place of prompt lookup")
     parser.add_argument("--requests", type=int, default=5000, help="for soak")
     parser.add_argument("--cache-gb", type=float, default=0.15, help="for soak")
     parser.add_argument("--port", type=int, help=argparse.SUPPRESS)

@@ -55,14 +55,14 @@ def finish(batcher, jobs):
 def test_a_crowded_cache_gives_each_job_what_generate_does(model, predictor):
     stem = prompt(1, 140)[0].tolist()
     prompts = [stem[:length] + prompt(1, 3)[0].tolist() for length in (0, 140, 61, 70, 125, 0)]
-    jobs = [job(tokens, 80, repetition_penalty=1 + row % 2 / 2) for row, tokens in enumerate(prompts)]
+    jobs = [job(tokens, 200, repetition_penalty=1 + row % 2 / 2) for row, tokens in enumerate(prompts)]
     batcher = Batcher(predictor, Scheduler(8, 4, 50), lookahead=7)
     finish(batcher, jobs)
     assert batcher.scheduler.preemptions and any(each.reused for each in jobs)
     for tokens, each in zip(prompts, jobs):
         options = {"repetition_penalty": each.chooser.sampling.repetition_penalty, "eos_token_id": None}
         ids = torch.tensor([tokens])
-        assert each.tokens == model.generate(ids, attention_mask=ids > 0, max_new_tokens=80, **options)[0].tolist()
+        assert each.tokens == model.generate(ids, attention_mask=ids > 0, max_new_tokens=200, **options)[0].tolist()
 
 
 def test_a_seed_gives_one_answer_cold_warm_drafted_and_beside_others(predictor):

@@ -26,7 +26,7 @@ def read_json(data: bytes) -> Any:
     try:
         return from_json(data.decode("utf-8-sig"), allow_inf_nan=False)
     except ValueError as error:
-        raise Refusal(f"This is not JSON in UTF-8: {error}.") from error
+        raise Refusal(f"This is not JSON in UTF-8: {str(error).replace('line 1 column', 'column')}.") from error
 
 
 class Part(BaseModel):

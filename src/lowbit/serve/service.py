@@ -75,7 +75,14 @@ class Service:
             log.warning("Requests will run one at a time through model.generate, with no fast path: %s.", reason)
         else:
             self.batcher = batcher_for(predictor, self.context, settings)
-            self.context = min(self.context, predictor.positions, self.batcher.scheduler.capacity)
+            self.context = min(self.context, predictor.positions)
+            if (capacity := self.batcher.scheduler.capacity) < self.context:
+                log.warning(
+                    "The context is %d tokens, not %d, as the cache holds no more. See --cache-gb.",
+                    capacity,
+                    self.context,
+                )
+                self.context = capacity
         self._vocabulary = model.get_output_embeddings().weight.shape[0]
         self._prompter = Prompter(processor, self.context, self._vocabulary, settings)
         tokenizer, config = self._prompter.tokenizer, model.generation_config

@@ -13,13 +13,14 @@ from typing import Any
 
 import torch
 
+from lowbit.backends.cpu.pools import openmp
 from lowbit.engine.batcher import Batcher
 from lowbit.hf.families import Unsupported
 from lowbit.hf.serving import generate_alone
 from lowbit.serve.choice import Choice, Delta
 
 # Tokens that come faster than this share a chunk. Each wake-up of the event loop takes a core from the kernels.
-FLUSH_SECONDS = 0.025
+FLUSH_SECONDS = 0.05
 
 log = logging.getLogger("lowbit.serve")
 
@@ -35,6 +36,7 @@ class Worker:
         self._orders: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._batches_images, self._is_closing, self._flushed = True, False, 0.0
         self._thread = threading.Thread(target=self._run, name="lowbit-worker", daemon=True)
+        _dismiss_team()
         self._thread.start()
 
     @property
@@ -112,6 +114,12 @@ class Worker:
         for loop, parcel in parcels.items():
             with suppress(RuntimeError):  # the loop has closed, so nobody is listening
                 loop.call_soon_threadsafe(_deliver, parcel)
+
+
+def _dismiss_team() -> None:
+    """End this thread's OpenMP helpers. With more threads than cores, GNU's would sleep between the worker's steps."""
+    if pause := getattr(openmp(), "omp_pause_resource_all", None):
+        pause(1)  # omp_pause_soft: they come back when they are next needed
 
 
 def _deliver(parcel: list[tuple[Queue, Delta | Exception]]) -> None:
