@@ -1,11 +1,19 @@
 """The kernel cache and the thread team."""
 
 import ctypes.util
+import multiprocessing
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+import psutil
+import transformers
+from lowbit.hf import residency
+from lowbit.backends.cpu.program import CpuProgram
 from types import SimpleNamespace
 
 import pytest
 import torch
-from tiny import converted, prompt
+from tiny import converted, prompt, with_cache
 
 from lowbit.backends.cpu import isa, pools, team
 from lowbit.backends.cpu.jit import compiler
@@ -78,3 +86,52 @@ def test_an_instruction_set_that_the_cpu_lacks_is_refused(monkeypatch):
     monkeypatch.setenv("LOWBIT_ISA", next(name for name in isa.ISAS if name not in isa.supported()))
     with pytest.raises(ValueError, match="this CPU lacks it"):
         converted()
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_runs_the_model_on_one_thread_as_torch_requires():
+    model, ids = converted()[0], prompt(1, 20)
+    expected = model.generate(ids, max_new_tokens=5)
+
+    def check():
+        torch.set_num_threads(1)
+        os._exit(0 if torch.equal(model.generate(ids, max_new_tokens=5), expected) else 1)
+
+    child = multiprocessing.get_context("fork").Process(target=check)
+    child.start()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 0
+    assert torch.equal(model.generate(ids, max_new_tokens=5), expected)
+
+
+def test_threads_that_fill_a_cold_cache_at_once_all_succeed(compile_seven, tmp_path):
+    with ThreadPoolExecutor(4) as pool:
+        assert any(pool.map(compile_seven, [tmp_path] * 4))
+    assert len(list((tmp_path / "kernels").iterdir())) == 1 and not compile_seven(tmp_path)
+
+
+def test_memory_goes_back_when_models_are_deleted():
+    def resident():
+        model = converted(low_bit="fp32", vocab_size=60_000)[0]
+        model.generate(prompt(1, 70), max_new_tokens=2)
+        del model
+        residency.trim_heap()
+        return psutil.Process().memory_info().rss
+
+    sizes = [resident() for _ in range(10)]
+    assert sizes[-1] - sizes[1] < 40e6  # each model holds 23 MB
+
+
+def test_an_interrupted_prefill_stops_at_the_next_step_and_changes_nothing(monkeypatch):
+    model, ids, run, steps = converted()[0], prompt(4, 600), CpuProgram.__call__, []
+    expected, cache = model(ids).logits, transformers.DynamicCache()
+
+    def interrupted(*arguments):
+        steps.append(signal.raise_signal(signal.SIGINT) if steps else run(*arguments))
+        return steps[-1]
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(CpuProgram, "__call__", interrupted)
+        model(ids, **with_cache(cache))
+    assert cache.get_seq_length() == 0 and torch.equal(model(ids, **with_cache(cache)).logits, expected)
