@@ -27,7 +27,9 @@ def ids(model, rows, length):
 
 def generate(model, rows=1, length=33, count=16, **options):
     prompt = ids(model, rows, length)
-    return model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=count, min_new_tokens=count, **options)
+    return model.generate(
+        prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=count, min_new_tokens=count, **options
+    )
 
 
 def forward(model, rows, length, **options):

@@ -47,11 +47,18 @@ def backend(request, monkeypatch):
 def test_matmuls_stay_within_their_buffers(backend, name):
     chance, format = random.Random(name), formats.named(name)
     for _ in range(20):
-        rows, columns, tokens = chance.randint(1, 200), chance.randint(1, 700), chance.choice([1, 2, 3, 8, 9, 13, 33, 259])
+        rows, columns, tokens = (
+            chance.randint(1, 200),
+            chance.randint(1, 700),
+            chance.choice([1, 2, 3, 8, 9, 13, 33, 259]),
+        )
         matrix, count = quantized(backend, format, torch.randn(rows, columns)), ctypes.c_int64(tokens)
-        x, out = (calls.Rows(backend.zeros((tokens, width), torch.float32), ctypes.addressof(count)) for width in (matrix.width, rows))
+        x, out = (
+            calls.Rows(Arena().zeros((tokens, width), torch.float32), ctypes.addressof(count))
+            for width in (matrix.width, rows)
+        )
         x.data[:, :columns].normal_()
-        prepared = backend.zeros(calls.prepared_shape(backend.isa, matrix, tokens), torch.uint8)
+        prepared = Arena().zeros(calls.prepared_shape(backend.isa, matrix, tokens), torch.uint8)
         team._scratch = torch.empty(0)
         team.Plan(calls.linear(backend.isa, x, Linear(matrix), None, prepared, out, False)).run()
         expected = reference_for(backend).linear(x.data, Linear(backend.unpack(matrix)), rows)

@@ -5,19 +5,19 @@ import multiprocessing
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
-import psutil
-import transformers
-from lowbit.hf import residency
-from lowbit.backends.cpu.program import CpuProgram
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
+import transformers
 from tiny import converted, prompt, with_cache
 
 from lowbit.backends.cpu import isa, pools, team
 from lowbit.backends.cpu.jit import compiler
 from lowbit.backends.cpu.jit.language import Pointer, constant, i64, ptr
+from lowbit.backends.cpu.program import CpuProgram
+from lowbit.hf import residency
 
 
 @pytest.fixture

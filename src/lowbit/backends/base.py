@@ -54,13 +54,15 @@ class Backend(ABC):
         """What the hardware allows, if this backend can tell."""
         return None
 
-    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """Memory for weights."""
-        return torch.zeros(shape, dtype=dtype, device=self.device)
+    def allocate(self, format: Format, parts: Sequence[int], columns: int) -> Matrix:
+        """Zeroed, in this backend's layout."""
+        return Matrix.allocate(
+            format, parts, columns, lambda shape, dtype: torch.zeros(shape, dtype=dtype, device=self.device)
+        )
 
     def pack(self, matrix: Matrix) -> Matrix:
         """From the portable layout, on any device, to this backend's."""
-        packed = Matrix.allocate(matrix.format, matrix.parts, matrix.columns, self.zeros)
+        packed = self.allocate(matrix.format, matrix.parts, matrix.columns)
         self.pack_into(matrix, packed)
         return packed
 
@@ -80,7 +82,7 @@ class Backend(ABC):
 
     def quantize(self, weights: Sequence[Tensor], format: Format, channel_scales: Tensor | None) -> Matrix:
         """Round and stack weights of shape [rows, columns], in this backend's layout."""
-        matrix = Matrix.allocate(format, [len(weight) for weight in weights], weights[0].shape[1], self.zeros)
+        matrix = self.allocate(format, [len(weight) for weight in weights], weights[0].shape[1])
         if matrix.channel_scales is not None:
             assert channel_scales is not None
             matrix.channel_scales.copy_(channel_scales)

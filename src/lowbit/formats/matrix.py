@@ -28,7 +28,7 @@ class Matrix:
     """One or more weights that read the same input, stacked by rows.
 
     Each part's rows, and the columns, are padded with zeros to a multiple of `PAD`. The shapes below are the portable
-    layout. A backend may rearrange the bytes within each run of `PAD` rows, but keeps the shapes.
+    layout. A backend may rearrange the bytes of each run of `PAD` rows, even between tensors, but keeps the shapes.
     """
 
     format: Format

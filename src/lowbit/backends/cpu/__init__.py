@@ -1,13 +1,14 @@
 """The CPU backend: kernels generated through llvmlite for this machine's instruction set."""
 
 import ctypes
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from lowbit.backends.base import Backend, Limits, Program, Step
-from lowbit.backends.cpu import calls, limits, pools
+from lowbit.backends.cpu import calls, layout, limits, pools
 from lowbit.backends.cpu.blocks import Record
 from lowbit.backends.cpu.calls import Rows
 from lowbit.backends.cpu.isa import Isa
@@ -17,10 +18,8 @@ from lowbit.backends.cpu.memory import Arena
 from lowbit.backends.cpu.program import CpuProgram
 from lowbit.backends.cpu.team import Plan
 from lowbit.backends.operations import CacheShape, Linear
-from lowbit.formats import Matrix, pad_columns, padded
+from lowbit.formats import Format, Matrix, pad_columns, padded
 from lowbit.formats.rounding import halves
-
-INTERLEAVED = ("codes", "high_codes", "group_scales", "group_offsets")
 
 
 class CpuBackend(Backend):
@@ -32,23 +31,17 @@ class CpuBackend(Backend):
         self._weights, self._blocks = Arena(), Arena()
         pools.fit_threads()
 
-    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        return self._weights.zeros(shape, dtype)
+    def allocate(self, format: Format, parts: Sequence[int], columns: int) -> Matrix:
+        return layout.allocate(format, list(parts), columns, self._weights.zeros)
 
     def pack_into(self, matrix: Matrix, target: Matrix) -> None:
+        layout.write(matrix, target)
         for name, tensor in target.tensors().items():
-            source = getattr(matrix, name).cpu().contiguous()
-            if name in INTERLEAVED:
-                _interleave(_units(name, source), _units(name, tensor))
-            else:
-                tensor.copy_(source)
+            if name not in layout.FIELDS:
+                tensor.copy_(getattr(matrix, name))
 
     def unpack(self, matrix: Matrix) -> Matrix:
-        changed: dict = {
-            name: _units(name, x).view(matrix.rows // LANES, -1, LANES).mT.reshape(matrix.rows, -1).view(x.dtype)
-            for name, x in matrix.tensors(INTERLEAVED).items()
-        }
-        return replace(matrix, **changed)
+        return layout.read(matrix)
 
     def column_power(self, weight: Tensor) -> Tensor:
         source = _readable(weight)
@@ -63,7 +56,7 @@ class CpuBackend(Backend):
         target = into.map(lambda tensor: tensor[first_row : first_row + padded(len(weight), LANES)], Matrix.ROW_FIELDS)
         if format.dtype is not None:
             source = torch.nn.functional.pad(pad_columns(weight.to(format.dtype)), (0, 0, 0, -len(weight) % LANES))
-            _interleave(source.contiguous().view(torch.int32), target.codes.view(torch.int32))
+            layout.write(replace(target, codes=source), target)
             return
         assert into.channel_scales is not None
         source, (grid_values, grid_codes) = _readable(weight), halves(format) if format.grid else (None, None)
@@ -114,16 +107,6 @@ class CpuBackend(Backend):
 
     def encode_blocks(self, keys: Tensor, values: Tensor, cache: CacheShape) -> Tensor:
         return Record(cache.head_dim, cache.bits).encode(keys, values)
-
-
-def _units(name: str, tensor: Tensor) -> Tensor:
-    """As the units that a panel interleaves."""
-    return tensor.view(torch.int32) if name.endswith("codes") else tensor
-
-
-def _interleave(source: Tensor, target: Tensor) -> None:
-    panels = len(source) // LANES
-    target.view(panels, -1, LANES).copy_(source.view(panels, LANES, -1).mT)
 
 
 def _readable(weight: Tensor) -> Tensor:

@@ -9,7 +9,6 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from lowbit import backends, formats
-from lowbit.formats import Matrix
 from lowbit.hf import residency, targets
 from lowbit.hf.calibrate import check_finite
 from lowbit.hf.checkpoint.manifest import Manifest, MatrixEntry
@@ -75,7 +74,7 @@ def _read_matrix(
         raise KeyError(firsts[0])
     backend = backends.for_device(device_of(placement, places[firsts[0]].path))
     parts = [shapes[0][1]] * shapes[0][0] if is_stack else [shape[0] for shape in shapes]
-    storage = Storage(Matrix.allocate(formats.named(entry.format), parts, columns, backend.zeros), backend)
+    storage = Storage(backend.allocate(formats.named(entry.format), parts, columns), backend)
     weights: dict[str, PackedWeight] = {}
     for part, names in enumerate(entry.weights):
         weight = PackedWeight(storage, None if is_stack else part, dtype, bool(entry.calibrated))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from lowbit.backends.cpu.isa.generic import Grid
-from lowbit.backends.cpu.jit.language import LANES, Pointer, Value, constant, i8
+from lowbit.backends.cpu.jit.language import CACHE_LINE, LANES, Pointer, Value, constant
 from lowbit.backends.cpu.kernels.panels import Panel, Vectors
 from lowbit.backends.cpu.kernels.products import Product
 
@@ -48,13 +48,9 @@ class Stored:
 
     def prefetch(self, step: Value, ahead: bool) -> None:
         """That step's bytes, or those that lie well in front of them."""
-        panel, format = self.panel, self.panel.format
-        for places, bits in zip(panel.words(step), format.planes):
-            for place in places:
-                (place.view(i8) + ahead * PREFETCH_BYTES * min(bits, 4) // 4).prefetch()
-        count = bool(format.group_size) + format.has_offsets
-        for terms in (panel.matrix.group_scales, panel.matrix.group_offsets)[:count]:
-            (panel.group(terms, step).view(i8) + ahead * PREFETCH_BYTES // (4 if format.is_imported else 8)).prefetch()
+        start = self.panel.stream(step) + ahead * PREFETCH_BYTES
+        for offset in range(0, self.panel.step_bytes, CACHE_LINE):
+            (start + offset).prefetch()
 
     def vectors(self, step: Value) -> Vectors:
         if self.streams:

@@ -1,9 +1,4 @@
-"""The packed layout of a matrix, and the formats' decoder.
-
-A panel is 16 rows. Their codes are interleaved by 32-bit words, so that a vector holds one word of each row and no sum
-ever crosses lanes. Their groups' terms are interleaved one by one. Kernels walk a panel in steps: 32 columns of an
-integer format, or 4 words of a float one.
-"""
+"""The formats' decoder, on the panels of `layout.py`. A step is 32 columns of an integer format, or 4 words of floats."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,7 +7,8 @@ from typing import NamedTuple
 import torch
 
 from lowbit.backends.cpu.isa import Isa
-from lowbit.backends.cpu.jit.language import LANES, Bytes, Floats, Int, Pointer, Value, Words, f32, i8, i16, i32
+from lowbit.backends.cpu.jit.language import LANES, Bytes, Floats, Int, Pointer, Value, constant, f32, i8, i16, i32
+from lowbit.backends.cpu.layout import FIELDS, span_columns, span_offsets
 from lowbit.formats import STEP, Format
 
 FLOAT_WORDS = 4
@@ -25,10 +21,7 @@ Vectors = Iterator[tuple[int, Value]]  # each with the index, within the step, o
 class Packed(NamedTuple):
     """A `Matrix`, as a kernel's argument."""
 
-    codes: Words
-    high_codes: Words
-    group_scales: Bytes
-    group_offsets: Bytes
+    codes: Bytes
     row_scales: Floats
     rows: Int
     width: Int
@@ -45,33 +38,41 @@ class Panel:
     matrix: Packed
     index: Value
 
+    @property
+    def step_bytes(self) -> int:
+        return span_offsets(self.format)["end"] * columns_per_step(self.format) // span_columns(self.format)
+
+    def stream(self, step: Value) -> Pointer:
+        """How far the panel's bytes have come by that step."""
+        steps = self.matrix.width // columns_per_step(self.format)
+        return self.matrix.codes + self.index * (steps * self.step_bytes) + step * self.step_bytes
+
+    def _field(self, name: str, step: Value, size: int) -> Pointer:
+        """Of a field that takes `size` bytes a step."""
+        within = step % (span_columns(self.format) // STEP) if self.format.group_size > STEP else constant(0)
+        return self.stream(step - within) + within * size + span_offsets(self.format)[name]
+
     def words(self, step: Value) -> list[list[Pointer]]:
         """For each plane, where this step's vectors are."""
-        columns, places = columns_per_step(self.format), []
-        for plane, bits in zip((self.matrix.codes, self.matrix.high_codes), self.format.planes):
-            count = columns * bits // 32
-            start = plane + self.index * (self.matrix.width * bits // 32 * LANES) + step * (count * LANES)
-            places.append([start + word * LANES for word in range(count)])
-        return places
+        counts = (columns_per_step(self.format) * bits // 32 for bits in self.format.planes)
+        starts = ((self._field(name, step, 4 * LANES * count).view(i32), count) for name, count in zip(FIELDS, counts))
+        return [[start + word * LANES for word in range(count)] for start, count in starts]
 
-    def group(self, terms: Pointer, step: Value, word: int = 0) -> Pointer:
+    def group(self, name: str, step: Value, word: int = 0) -> Pointer:
         """Where the scales or offsets are of the group that holds that word of levels."""
-        size = self.format.group_size
         element = {None: i8, torch.float16: i16, torch.float32: f32}[self.format.scale_dtype]
-        group = step * (STEP // size) + 4 * word // size if size <= STEP else step // (size // STEP)
-        return terms.view(element) + self.index * (self.matrix.width // size * LANES) + group * LANES
+        return self._field(name, step, 0).view(element) + 4 * word // self.format.group_size * LANES
 
     def scale_and_base(self, step: Value, word: int = 0) -> tuple[Value, Value]:
         """Each row's level is `height * scale + base`. Both come as int16, in both halves of the row's lane."""
-        group = self.group(self.matrix.group_scales, step, word).load()
+        group = self.group("group_scales", step, word).load()
         group = group.shuffle([lane // 2 for lane in range(2 * LANES)]).to(i16, signed=False)
         scale = group >> 4
         return scale, group * 2 - scale * (32 + self.format.offset) - 8
 
     def float_terms(self, step: Value) -> list[Value]:
         """An imported format's scales, and its offsets if it has any."""
-        places = (self.matrix.group_scales, self.matrix.group_offsets)[: 1 + self.format.has_offsets]
-        terms = [self.group(place, step).load() for place in places]
+        terms = [self.group(name, step).load() for name in FIELDS[2 : 3 + self.format.has_offsets]]
         return [term if term.is_float else self.isa.from_float16(term) for term in terms]
 
     def heights(self, step: Value) -> Vectors:

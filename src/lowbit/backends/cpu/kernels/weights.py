@@ -138,7 +138,7 @@ class Rounder:
         size = self.format.group_size
         for start in range(0, STEP, size) if size else ():
             scale, shift = self._search(x[start : start + size])
-            panel.group(panel.matrix.group_scales, step, start // 4).store(round_to_int(scale * 16 + shift).to(i8))
+            panel.group("group_scales", step, start // 4).store(round_to_int(scale * 16 + shift).to(i8))
             x[start : start + size] = _exact(x[start : start + size], scale, shift)
         codes = list(map(self.code, x))
         for places, bits in zip(panel.words(step), self.format.planes):
