@@ -93,7 +93,7 @@ def _mask(given: Any, rows: int, past: int, length: int) -> Tensor:
     """Which columns hold a token. A caller may have built a square mask, or one for each type of layer."""
     columns = past + length
     if isinstance(given, dict):
-        given = given.get("full_attention", given.get("sliding_attention", given))
+        given = given.get("full_attention", given)
     if given is None:
         return torch.ones((rows, columns), dtype=torch.bool, device="cpu")
     if isinstance(given, Tensor) and given.shape == (rows, 1, length, columns):

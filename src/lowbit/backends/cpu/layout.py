@@ -37,7 +37,7 @@ def _unallocated(format: Format, parts: list[int], columns: int) -> Matrix:
 
 
 def allocate(format: Format, parts: list[int], columns: int, zeros: Callable[..., Tensor]) -> Matrix:
-    """The `FIELDS` are columns of one buffer, so they keep their portable shapes, and slicing rows takes whole panels."""
+    """The `FIELDS` are columns of one buffer, so they keep their shapes, and slicing rows takes whole panels."""
     shapes = _unallocated(format, parts, columns)
     tensors = shapes.tensors(FIELDS)
     sizes = [tensor.shape[1] * tensor.itemsize for tensor in tensors.values()]

@@ -3,7 +3,9 @@
 import struct
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import cached_property
+from weakref import WeakKeyDictionary
 
 import torch
 import triton
@@ -12,9 +14,12 @@ from torch import Tensor
 from lowbit.backends.base import Backend, Limits, Program, Step
 from lowbit.backends.gpu import launch
 from lowbit.backends.gpu.program import GpuProgram
-from lowbit.backends.gpu.target import Target
+from lowbit.backends.gpu.replay import Replay
+from lowbit.backends.gpu.target import Launch, Target
 from lowbit.backends.operations import CacheShape, Linear
 from lowbit.formats import Format, Matrix, pad_columns
+
+REPLAYS_PER_LAYER = 8
 
 
 class GpuBackend(Backend):
@@ -24,6 +29,8 @@ class GpuBackend(Backend):
         super().__init__(device)
         self.target = target or Target.of(device)
         self.name = f"gpu ({self.target.name})"
+        self._replays: WeakKeyDictionary[Linear, dict[tuple, Replay]] = WeakKeyDictionary()
+        self._arrivals: dict[int, Tensor] = {}  # by stream
 
     def selected(self) -> AbstractContextManager:
         """Triton launches on the current device."""
@@ -48,8 +55,30 @@ class GpuBackend(Backend):
         # Small calls give float32, and so share the kernels that a step has compiled already.
         out = x.new_empty((len(x), linear.width), dtype=torch.float32 if len(x) <= launch.SPLIT_TOKENS else x.dtype)
         with self.selected():
-            launch.linear(self.target, x, linear, None, out)
-        return out[:, :width]
+            if self.device.type != "cuda" or x.data_ptr() % 16 or launch.is_more_than_launches(x, linear):
+                launch.linear(self.target, x, linear, None, out)
+            else:
+                self._replayed(x, linear, out)
+        return out if width in (None, linear.width) else out[:, :width]
+
+    def _replayed(self, x: Tensor, linear: Linear, out: Tensor) -> None:
+        stream = torch.cuda.current_stream(self.device).cuda_stream
+        replays, key = self._replays.setdefault(linear, {}), (len(x), x.dtype, stream)
+        if replay := replays.get(key):
+            replay(x, out)
+            return
+        if len(replays) == REPLAYS_PER_LAYER:
+            replays.clear()
+        if stream not in self._arrivals:
+            self._arrivals[stream] = launch.new_arrivals(self.device)
+        log: list[Launch] = []
+        launch.linear(replace(self.target, log=log), x, linear, None, out, arrivals=self._arrivals[stream])
+        fixed = [
+            *linear.matrix.tensors().values(),
+            self._arrivals[stream],
+            *([] if linear.bias is None else [linear.bias]),
+        ]
+        replays[key] = Replay(log, [x, out], fixed)
 
     def lookup(self, table: Matrix, ids: Tensor) -> Tensor:
         with self.selected():

@@ -39,7 +39,7 @@ class GpuProgram(Program):
         self._table = torch.zeros(
             len(BatchTensors._fields) * (self.max_tokens + 2), dtype=torch.int64, device=backend.device
         )
-        self._arrivals = torch.zeros(1 << 14, dtype=torch.int32, device=backend.device)
+        self._arrivals = launch.new_arrivals(backend.device)
         self._graphs: dict[Shape, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
         needs = Needs()
         step(needs)

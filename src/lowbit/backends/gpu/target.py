@@ -2,10 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import triton
+
+
+class Launch(NamedTuple):
+    start: Callable[..., None]  # the compiled kernel on its grid
+    arguments: list[Any]
 
 
 @dataclass(frozen=True)
@@ -17,6 +22,7 @@ class Target:
     processors: int = 64
     is_interpreted: bool = False
     only_compiles: bool = False
+    log: list[Launch] | None = None  # gains each launch
 
     @staticmethod
     def of(device: torch.device) -> "Target":
@@ -30,5 +36,11 @@ class Target:
         return Target(name, ptx=True, overlap=generation >= 9, is_hopper=generation == 9, processors=processors)
 
     def launcher(self, kernel: triton.JITFunction, *grid: int) -> Callable[..., None]:
-        overlap = {"launch_pdl": True} if self.overlap else {}
-        return partial(kernel.run, grid=grid, warmup=self.only_compiles, OVERLAP=self.overlap, **overlap)
+        def launch(*args: Any, **kwargs: Any) -> None:
+            kwargs |= {"OVERLAP": self.overlap} | ({"launch_pdl": True} if self.overlap else {})
+            compiled = kernel.run(*args, grid=grid, warmup=self.only_compiles, **kwargs)
+            if self.log is not None:
+                named = (kwargs[name] for name in kernel.arg_names[len(args) :])
+                self.log.append(Launch(compiled[(*grid, 1, 1)[:3]], [*args, *named]))
+
+        return launch

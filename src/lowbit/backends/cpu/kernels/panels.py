@@ -1,4 +1,4 @@
-"""The formats' decoder, on the panels of `layout.py`. A step is 32 columns of an integer format, or 4 words of floats."""
+"""The formats' decoder, on the panels of `layout.py`. A step is 32 integer codes, or 4 words of floats."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -29,6 +29,18 @@ class Choices(NamedTuple):
     lists: Tensor | None  # int32 [experts, 1 + tokens]: a count, and then that many indices into `chosen`
 
 
+def new_arrivals(device: torch.device) -> Tensor:
+    """Counters for the programs that share a tile. A matmul leaves them at zero, and one stream may use them."""
+    with torch.inference_mode(False):
+        return torch.zeros(1 << 12, dtype=torch.int32, device=device)
+
+
+def is_more_than_launches(x: Tensor, linear: Linear) -> bool:
+    """Whether `linear` may call cuBLAS, or make a temporary matrix."""
+    format = linear.matrix.format
+    return len(x) >= MANY_TOKENS and (format.dtype == torch.bfloat16 or _is_slow_to_decode(format))
+
+
 def linear(
     target: Target,
     x: Tensor,
@@ -39,10 +51,7 @@ def linear(
     arrivals: Tensor | None = None,
     choices: Choices | None = None,
 ) -> None:
-    """`arrivals` are zeroed counters that no other stream is using, if there are any to hand.
-
-    With `choices`, the matrix's parts are experts, and `out` has a row for each choice.
-    """
+    """With `choices`, the matrix's parts are experts, and `out` has a row for each choice."""
     matrix, tokens = linear.matrix, choices.tokens if choices else len(x)
     is_large = tokens >= MANY_TOKENS and not choices
     if is_large and _is_slow_to_decode(matrix.format) and matrix.rows * matrix.width <= WIDENED_BYTES:
@@ -85,8 +94,8 @@ def linear(
     if tile.splits > 1:
         size = count * tile.splits * tile.tokens * tile.rows
         partials = x.new_empty(size, dtype=torch.int32 if kind == torch.int8 else torch.float32)
-        if arrivals is None or len(arrivals) < count:
-            arrivals = x.new_zeros(count, dtype=torch.int32)
+        arrivals = new_arrivals(x.device) if arrivals is None else arrivals
+        assert count <= len(arrivals)
     precision = "tf32x3" if target.ptx and format.bits == 32 else "ieee"
     widens = target.is_interpreted and format.dtype == torch.bfloat16
     target.launcher(matmul.many_tokens, count, tile.splits, experts)(
