@@ -73,6 +73,7 @@ CHANGES = {
     },
     "dory": {"n_input_layers": 1, "n_output_layers": 1},
     "dots1": {"n_shared_experts": 1},
+    "gemma3_text": {"layer_types": ["sliding_attention", "full_attention"] * 2},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid": MAMBA | ALTERNATING,
     "jamba": {"attn_layer_offset": 2},

@@ -32,7 +32,7 @@ def test_each_tile_with_short_and_long_loops(name, format, entry, monkeypatch):
         matrix = quantized(backend, format, torch.randn(rows, columns))
         linear, x = Linear(matrix), torch.randn(2 * tile.tokens + 3, columns, device=backend.device)
         result = backend.linear(x, linear)
-        assert error(result, reference_for(backend).linear(x, linear)) < (
+        assert error(result, reference_for(backend).linear(x, Linear(backend.unpack(matrix)))) < (
             0.012 if format.is_imported else 4e-3 if format.bits == 16 else 1e-3
         )
         assert all(torch.equal(backend.linear(x, linear), result) for _ in range(5))

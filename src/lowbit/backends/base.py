@@ -54,11 +54,13 @@ class Backend(ABC):
         """What the hardware allows, if this backend can tell."""
         return None
 
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Memory that is large and lasts."""
+        return torch.zeros(shape, dtype=dtype, device=self.device)
+
     def allocate(self, format: Format, parts: Sequence[int], columns: int) -> Matrix:
         """Zeroed, in this backend's layout."""
-        return Matrix.allocate(
-            format, parts, columns, lambda shape, dtype: torch.zeros(shape, dtype=dtype, device=self.device)
-        )
+        return Matrix.allocate(format, parts, columns, self.zeros)
 
     def pack(self, matrix: Matrix) -> Matrix:
         """From the portable layout, on any device, to this backend's."""

@@ -31,8 +31,11 @@ class CpuBackend(Backend):
         self._weights, self._blocks = Arena(), Arena()
         pools.fit_threads()
 
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return self._weights.zeros(shape, dtype)
+
     def allocate(self, format: Format, parts: Sequence[int], columns: int) -> Matrix:
-        return layout.allocate(format, list(parts), columns, self._weights.zeros)
+        return layout.allocate(format, list(parts), columns, self.zeros)
 
     def pack_into(self, matrix: Matrix, target: Matrix) -> None:
         layout.write(matrix, target)

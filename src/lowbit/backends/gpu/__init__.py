@@ -73,12 +73,8 @@ class GpuBackend(Backend):
             self._arrivals[stream] = launch.new_arrivals(self.device)
         log: list[Launch] = []
         launch.linear(replace(self.target, log=log), x, linear, None, out, arrivals=self._arrivals[stream])
-        fixed = [
-            *linear.matrix.tensors().values(),
-            self._arrivals[stream],
-            *([] if linear.bias is None else [linear.bias]),
-        ]
-        replays[key] = Replay(log, [x, out], fixed)
+        fixed = [*linear.matrix.tensors().values(), self._arrivals[stream], linear.bias]
+        replays[key] = Replay(log, [x, out], (tensor for tensor in fixed if tensor is not None))
 
     def lookup(self, table: Matrix, ids: Tensor) -> Tensor:
         with self.selected():

@@ -19,8 +19,9 @@ from lowbit.formats import Matrix, pad_columns, padded
 if TYPE_CHECKING:
     from lowbit.backends.gpu import GpuBackend
 
-SIZES = (1, 16, 32, 64, 128, 256, 384, 512, 640, 768, 1024)
+SIZES = (1, 16, 32, 64, 128, 256, 384, 512, 640, 768, 1024, 1536, 2048, 3072, 4096)
 RESULT_BYTES = 96 << 20  # bounds the tokens of a step that gives logits
+ROW_FLOATS = 4 << 20  # bounds steps above 1,024 tokens, which only a narrow model needs to fill the card
 SPARE_RUNS = 16
 
 
@@ -35,7 +36,8 @@ class Shape(NamedTuple):
 class GpuProgram(Program):
     def __init__(self, backend: "GpuBackend", step: Step, width: int) -> None:
         self._backend, self._step, self._width = backend, step, width
-        self.max_tokens = max(size for size in SIZES if size <= 64 or 4 * size * width <= RESULT_BYTES)
+        most = max(64, min(RESULT_BYTES // (4 * width), max(1024, ROW_FLOATS // width)))
+        self.max_tokens = max(size for size in SIZES if size <= most)
         self._table = torch.zeros(
             len(BatchTensors._fields) * (self.max_tokens + 2), dtype=torch.int64, device=backend.device
         )
