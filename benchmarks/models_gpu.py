@@ -8,6 +8,7 @@ import argparse
 import gc
 import statistics
 import time
+from functools import partial
 
 import numpy as np
 import tokenizers
@@ -46,11 +47,14 @@ def gptj(arguments):
     with torch.device(arguments.device):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     stock = seconds(lambda: model(ids), arguments)
-    show(f"{work}, transformers, bf16", f"{len(ids) / stock:.1f} sequences/s")
+    show(f"{work}, transformers, bf16", f"{len(ids) / stock:.2f} sequences/s")
+    if arguments.device == "cpu":
+        rate = len(ids) / seconds(partial(model.float(), ids), arguments)
+        show(f"{work}, transformers, float32", f"{rate:.2f} sequences/s")
     for low_bit in arguments.low_bit or ("bf16", "fp8"):
         model = random_model(config, low_bit, arguments.device)
         ours = seconds(lambda model=model: model(ids), arguments)
-        show(f"{work}, `{low_bit}`", f"{len(ids) / ours:.1f} sequences/s, {stock / ours:.2f} x", model)
+        show(f"{work}, `{low_bit}`", f"{len(ids) / ours:.2f} sequences/s, {stock / ours:.2f} x", model)
 
 
 def deepseek(arguments):

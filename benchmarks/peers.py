@@ -71,10 +71,11 @@ class Worker:
         return self.reply()
 
 
-def measure(workers, long, rounds):
+def measure(workers, long, prompts, rounds):
     """Median tokens a second, by work and runtime."""
     cases = [(512, 1, "prefill of 512", None), (SHORT_PROMPT, DECODED, None, "decode")]
     cases += [(long, DECODED, f"prefill of {long:,}", "decode after it")] if long else []
+    cases = [(length, 1, f"prefill of {length:,}", None) for length in prompts] or cases
     rates = {}
     for worker in workers.values():
         worker.time(512, 4)
@@ -93,6 +94,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
     parser.add_argument("--long", type=int, help="also time a prompt of this length, and decoding after it")
+    parser.add_argument("--prompts", nargs="+", type=int, default=[], help="time only prompts of these lengths")
     parser.add_argument("--low-bit", default="sym_int4")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--peers", nargs="+", choices=RUNTIMES[1:], default=RUNTIMES[1:])
@@ -114,7 +116,7 @@ def main():
                 stack, command + [arguments.low_bit] * (runtime == "lowbit"), folder / f"{runtime}.log"
             )
             print(f"{runtime}: {workers[runtime].version}", flush=True)
-        rates = measure(workers, arguments.long, arguments.rounds)
+        rates = measure(workers, arguments.long, arguments.prompts, arguments.rounds)
 
     print(f"\n| Tokens/s, {threads} threads | {' | '.join(workers)} | lowbit / best peer |")
     print("|---" * (len(workers) + 2) + "|")
