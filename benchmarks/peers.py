@@ -96,6 +96,7 @@ def main():
     parser.add_argument("--long", type=int, help="also time a prompt of this length, and decoding after it")
     parser.add_argument("--prompts", nargs="+", type=int, default=[], help="time only prompts of these lengths")
     parser.add_argument("--low-bit", default="sym_int4")
+    parser.add_argument("--gguf", action="store_true", help="have lowbit read llama.cpp's Q4_0 file")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--peers", nargs="+", choices=RUNTIMES[1:], default=RUNTIMES[1:])
     parser.add_argument("--threads", type=int, help="default: torch's, one per physical core")
@@ -109,12 +110,13 @@ def main():
     peers_python = install_peers(folder)
     with ExitStack() as stack:
         workers = {}
-        for runtime in ("lowbit", *arguments.peers):
+        for runtime in (*arguments.peers, "lowbit"):
             python = peers_python if runtime in ("llama.cpp", "OpenVINO") else sys.executable
-            command = [python, HERE / "peer_worker.py", runtime, arguments.model, folder, str(threads)]
-            workers[runtime] = Worker(
-                stack, command + [arguments.low_bit] * (runtime == "lowbit"), folder / f"{runtime}.log"
-            )
+            reads_gguf = arguments.gguf and runtime == "lowbit"
+            model = folder / f"{Path(arguments.model).name}.Q4_0.gguf" if reads_gguf else arguments.model
+            command = [python, HERE / "peer_worker.py", runtime, model, folder, str(threads)]
+            command += [arguments.low_bit] * (runtime == "lowbit")
+            workers[runtime] = Worker(stack, command, folder / f"{runtime}.log")
             print(f"{runtime}: {workers[runtime].version}", flush=True)
         rates = measure(workers, arguments.long, arguments.prompts, arguments.rounds)
 
