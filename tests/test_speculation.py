@@ -10,7 +10,7 @@ from tiny import VOCABULARY, build, cache_of, converted, fallbacks, prompt, with
 import lowbit
 from lowbit.engine import Engine
 from lowbit.engine.drafts import Lookup
-from lowbit.hf.model import attach_draft
+from lowbit.hf.generation import attach_draft
 
 LENGTH = 90
 

@@ -113,3 +113,17 @@ def test_llava_takes_an_inner_layer_s_features():
     inputs = {"input_ids": prompt(1, 20).clamp(min=10).index_fill(1, torch.arange(16), 9)}
     inputs["pixel_values"] = torch.randn(1, 3, 32, 32)
     assert error(model(**inputs).logits, lowbit.dequantize(model)(**inputs).logits) < 0.04 and not fallbacks(model)
+
+
+def test_qwen2_5_vl_generates_after_an_image_as_its_twin_does(monkeypatch):
+    model = lowbit.optimize_model(qwen2_5_vl(), "fp32")
+    config, tower = model.config, model.config.vision_config
+    config.image_token_id, config.vision_start_token_id = 7, 8
+    ids = torch.tensor([[5, 8, *[7] * 6, 9, 11, 12]])
+    pixels = torch.randn(24, 3 * tower.temporal_patch_size * tower.patch_size**2)
+    inputs = {"input_ids": ids, "mm_token_type_ids": (ids == 7).int(), "pixel_values": pixels}
+    inputs |= {"image_grid_thw": torch.tensor([[1, 4, 6]]), "output_logits": True, "return_dict_in_generate": True}
+    expected = lowbit.dequantize(model).generate(**inputs, max_new_tokens=6, min_new_tokens=6)
+    monkeypatch.delattr(transformers.GenerationMixin, "_sample")
+    result = model.generate(**inputs, max_new_tokens=6, min_new_tokens=6)
+    assert error(torch.stack(result.logits), torch.stack(expected.logits)) < 2e-3

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from lowbit import backends
-from lowbit.hf.model import LowBitGeneration
+from lowbit.hf.generation import LowBitGeneration
 
 
 def latency(

@@ -9,8 +9,9 @@ import torch
 from torch import nn
 
 from lowbit.hf import families, targets, towers
-from lowbit.hf.model import Conversion, conversion_of, fast_stacks, obstacle, restore_class
+from lowbit.hf.model import Conversion, conversion_of, obstacle
 from lowbit.hf.packed import PackedWeight, packed_bytes, uninstall, views
+from lowbit.hf.subclasses import fast_stacks, restore_class
 
 
 @dataclass(frozen=True)

@@ -18,9 +18,9 @@ from lowbit.hf.checkpoint import manifest as manifests
 from lowbit.hf.checkpoint.manifest import Manifest
 from lowbit.hf.checkpoint.restore import restore
 from lowbit.hf.convert import convert, finish, settle_floats
+from lowbit.hf.generation import attach_draft
 from lowbit.hf.imported import gguf_config, gguf_file, gguf_weights, keep, methods
 from lowbit.hf.imported.gguf_file import GgufFile
-from lowbit.hf.model import attach_draft
 from lowbit.hf.options import AUTO, DEFAULT_FORMAT, Options, parse_dtype
 from lowbit.hf.origin import Origin
 from lowbit.hf.placement import Placement

@@ -12,9 +12,10 @@ from lowbit.engine.batcher import Job
 from lowbit.engine.sampling import choose
 from lowbit.hf import forward
 from lowbit.hf.families import Unsupported
+from lowbit.hf.generation import LowBitGeneration
 from lowbit.hf.inspection import report
-from lowbit.hf.model import LowBitGeneration, fast_stacks
 from lowbit.hf.speculation import predictor_of
+from lowbit.hf.subclasses import fast_stacks
 
 TOLERANCE = 0.02  # of relative error in the logits; bfloat16 alone gives 0.004
 
