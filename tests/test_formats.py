@@ -75,6 +75,21 @@ def test_the_layout_of_4_bit_codes():
     assert formats.levels(matrix)[0, [0, 1, 17]].tolist() == [-14, -8, 16]
 
 
+@pytest.mark.parametrize(
+    ("name", "code", "value"),
+    [("sym_int2", 2, 0), ("nf3", 6, 5), ("nf4", 1, -14), ("fp4", 14, 8), ("asym_int5", 19, 3), ("fp6", 55, 30)],
+)
+def test_the_layout_of_other_codes_is_as_checkpoints_have_it(name, code, value):
+    format = formats.resolve(name)
+    matrix = REFERENCE.allocate(format, [1], 64)
+    for plane, bits in zip(
+        (matrix.codes, matrix.high_codes), format.planes
+    ):  # column 53 is column 21 of the second step
+        plane[0, 4 * bits + 21 % (4 * bits)], code = code % 2**bits << 21 // (4 * bits) * bits, code >> bits
+    matrix.group_scales[0, 53 // format.group_size] = 0x15
+    assert formats.levels(matrix)[0, 53] == value + 2
+
+
 def test_channel_scales_protect_loud_inputs():
     weight, x = torch.randn(64, 256), torch.randn(500, 256)
     x[:, :4] *= 50
