@@ -105,10 +105,8 @@ class Backend(ABC):
         """A function that waits for these tokens, and for no work that is queued after this call."""
         return tokens.tolist
 
-    def argmax(self, logits: Tensor, banned: list[int]) -> Tensor:
-        """Each row's best token that is not banned. May overwrite `logits`."""
-        for token in banned:
-            logits.select(1, token).fill_(-torch.inf)
+    def argmax(self, logits: Tensor) -> Tensor:
+        """Each row's best token."""
         return logits.argmax(-1)
 
     def block_table(self, blocks: tuple[Tensor, ...]) -> BlockTable:

@@ -129,7 +129,7 @@ class Assistant(Drafter):
         tokens, guesses = backend.upload(self._tokens[sequence.length :]), []
         for _ in range(count):
             span = Span(sequence, list(range(sequence.length, sequence.length + len(tokens))))
-            tokens = backend.argmax(self._predictor.logits([span], tokens), [])
+            tokens = backend.argmax(self._predictor.logits([span], tokens))
             guesses.append(tokens)
         return torch.cat(guesses).tolist()
 

@@ -113,7 +113,7 @@ def choose(choosers: Sequence[Chooser], logits: Tensor, backend: Backend) -> Cho
             chooser.adjust(logits[row])
     tokens = _sample([choosers[row] for row in drawn], rows_of(logits, drawn, backend), backend) if drawn else logits
     if len(drawn) < len(choosers):
-        best = backend.argmax(logits, [])
+        best = backend.argmax(logits)
         tokens = best.index_copy_(0, backend.upload(drawn), tokens) if drawn else best
     copies = []
     if reported:

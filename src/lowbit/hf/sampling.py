@@ -35,8 +35,10 @@ class Sampler:
 
     def scores(self, logits: Tensor, length: int, history: Tensor) -> Tensor:
         """May overwrite `logits`. `history` need only be up to date if `needs_history`."""
-        for token in self._banned(length):
-            logits.select(1, token).fill_(-torch.inf)
+        for until, tokens in self._bans:
+            if length < until:
+                for token in tokens:
+                    logits.select(1, token).fill_(-torch.inf)
         scores = logits.to(history.device) if self._processors else logits
         for processor in self._processors:  # a `LogitsProcessorList` would inspect each one's signature at every call
             scores = processor(history, scores)
@@ -47,12 +49,8 @@ class Sampler:
 
     def pick(self, logits: Tensor, length: int, history: Tensor) -> Tensor:
         """`choose` of `scores`."""
-        if self._do_sample or self._processors:
-            return self.choose(self.scores(logits, length, history))
-        return self._backend.argmax(logits, self._banned(length))
-
-    def _banned(self, length: int) -> list[int]:
-        return [token for until, tokens in self._bans if length < until for token in tokens]
+        scores = self.scores(logits, length, history)
+        return self.choose(scores) if self._do_sample or self._processors else self._backend.argmax(scores)
 
 
 def _draw(probabilities: Tensor) -> Tensor:

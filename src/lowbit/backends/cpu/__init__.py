@@ -96,11 +96,8 @@ class CpuBackend(Backend):
     def measure_limits(self) -> Limits:
         return limits.measure(self.isa)
 
-    def argmax(self, logits: Tensor, banned: list[int]) -> Tensor:
-        values = logits.numpy()  # torch's argmax is not vectorised
-        for token in banned:
-            values[:, token] = -torch.inf
-        return torch.from_numpy(values.argmax(-1))
+    def argmax(self, logits: Tensor) -> Tensor:
+        return torch.from_numpy(logits.numpy().argmax(-1))  # torch's argmax is not vectorised
 
     def new_block(self, cache: CacheShape) -> Tensor:
         return self._blocks.zeros((cache.layers, cache.kv_heads, Record(cache.head_dim, cache.bits).size), torch.int32)

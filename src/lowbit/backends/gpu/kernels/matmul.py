@@ -1,8 +1,8 @@
-"""Matmuls on the portable layout, with bias, activation, gate and residual fused into their output.
+"""Matmuls on packed weights, with bias, activation, gate and residual fused into their output.
 
 Our own integer formats' sums are exact and both kernels end the same way, so a token's result does not depend on the
 kernel. With experts, `rows` are one expert's. A choice is one of a token's experts, and has a row of output.
-`FAN` choices share a row of input.
+`FAN` choices share a row of input. A unit is what `decode.load_units` reads of one row.
 """
 
 import triton
