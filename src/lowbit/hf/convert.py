@@ -11,13 +11,11 @@ from lowbit import backends, formats
 from lowbit.hf import calibrate, offload, residency, targets
 from lowbit.hf.imported import keep, methods
 from lowbit.hf.model import Conversion, adopt, conversion_of
-from lowbit.hf.options import Options
+from lowbit.hf.options import KV_CACHE_BITS, Options
 from lowbit.hf.packed import packed, views
 from lowbit.hf.placement import Placement, automatic, connect, device_of
 from lowbit.hf.stored import Stored
 from lowbit.hf.subclasses import fast_stacks
-
-KV_CACHE_BITS = "lowbit_kv_cache_bits"  # on the text config, unless it is 16
 
 
 def convert(

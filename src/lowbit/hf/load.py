@@ -65,7 +65,8 @@ class Loader:
         else:
             self.config, self.kwargs = replace(self.origin, name=os.fspath(given or self.origin.name)).config(kwargs)
         # Keywords such as `use_cache` set the generation config as well.
-        self.overrides = {key: value for key, value in kwargs.items() if hasattr(transformers.GenerationConfig(), key)}
+        generation = transformers.GenerationConfig()
+        self.overrides = {key: value for key, value in kwargs.items() if hasattr(generation, key)}
 
     def load(self, options: Options, speculative: bool = False) -> Any:
         if options.low_bit == AUTO:

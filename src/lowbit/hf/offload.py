@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from lowbit import backends
 from lowbit.hf.mapped import Found, Mapped, for_loading, tensors_in
+from lowbit.hf.packed import set_member
 
 
 def take_back(model: nn.Module) -> list[torch.device] | None:
@@ -35,10 +36,10 @@ def take_back(model: nn.Module) -> list[torch.device] | None:
         for name, old in [*module.named_parameters(), *module.named_buffers()] if getattr(hook, "offload", 0) else ():
             if old.is_meta and (hook.place_submodules or "." not in name):
                 value = _fetch(hook.weights_map, name, contents).to(old.dtype)
-                _set(module, name, nn.Parameter(value, False) if isinstance(old, nn.Parameter) else value)
+                set_member(module, name, nn.Parameter(value, False) if isinstance(old, nn.Parameter) else value)
     for target, source in getattr(model, "all_tied_weights_keys", {}).items():
         if absent & {target, source}:
-            _set(model, target, model.get_parameter(source))
+            set_member(model, target, model.get_parameter(source))
     named = {getattr(hook, "execution_device", None) for _, hook in hooks} - {None}
     used = set(map(backends.present_device, named))  # type: ignore[arg-type]
     return sorted((device for device in used if device.type != "cpu"), key=str)
@@ -54,8 +55,3 @@ def _fetch(weights: Any, name: str, contents: Callable[[Path], Found]) -> Tensor
         return for_loading(contents(Path(entry["safetensors_file"]))[entry.get("weight_name", key)])
     path = Path(loader.save_folder, f"{key}.dat")  # type: ignore[union-attr]
     return for_loading(Mapped.contiguous(path, 0, tuple(entry["shape"]), getattr(torch, entry["dtype"])))
-
-
-def _set(root: nn.Module, name: str, value: Tensor) -> None:
-    owner, _, leaf = name.rpartition(".")
-    setattr(root.get_submodule(owner), leaf, value)

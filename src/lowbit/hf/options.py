@@ -9,6 +9,7 @@ from lowbit import formats
 
 DEFAULT_FORMAT = "sym_int4"
 AUTO = "auto"  # for `from_pretrained`: a low-bit checkpoint as it is, and any other in the default format
+KV_CACHE_BITS = "lowbit_kv_cache_bits"  # on the text config, unless it is 16
 
 
 @dataclass(frozen=True)

@@ -176,6 +176,11 @@ def dotted(path: str, name: str) -> str:
     return f"{path}.{name}".lstrip(".")
 
 
+def set_member(root: nn.Module, name: str, value: Tensor) -> None:
+    owner, _, leaf = name.rpartition(".")
+    setattr(root.get_submodule(owner), leaf, value)
+
+
 def install(owner: nn.Module, name: str, source: Source, flipped: bool) -> None:
     """Put a view of `source` in place of the parameter `name`."""
     owner._parameters.pop(name, None)

@@ -143,6 +143,7 @@ class Service:
     ) -> list[Choice]:
         chat = request if isinstance(request, Chat) else None
         sampling, grammar = self._sampling(request), self._grammar(request)
+        names = [function.name for function in chat.callable] if chat else []
         choices: list[Choice] = []
         for prompt in self._prompts(request):
             limit = self._limit(len(prompt.ids), request.max_tokens)
@@ -150,7 +151,6 @@ class Service:
             for number in range(request.n):
                 seed = None if request.seed is None else f"{request.seed} {number}"
                 constraint = grammar and grammar.copy()
-                names = [function.name for function in chat.callable] if chat else []
                 choice = Choice(
                     tokens=list(prompt.ids),
                     limit=limit,

@@ -75,7 +75,7 @@ class Recorder:
         return x
 
     def lookup(self, table: Matrix) -> Rows:
-        x = self._rows(padded(table.columns), self._tokens)
+        x = self._rows(table.width, self._tokens)
         self.calls.append(calls.lookup(self._isa, table, self._fields[IDS], x))
         return x
 

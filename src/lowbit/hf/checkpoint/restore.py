@@ -12,7 +12,7 @@ from lowbit import backends, formats
 from lowbit.hf import residency, targets
 from lowbit.hf.calibrate import check_finite
 from lowbit.hf.checkpoint.manifest import Manifest, MatrixEntry
-from lowbit.hf.packed import SUFFIX, PackedWeight, Storage, float_tensors, install
+from lowbit.hf.packed import SUFFIX, PackedWeight, Storage, float_tensors, install, set_member
 from lowbit.hf.placement import Placement, device_of
 
 
@@ -52,9 +52,8 @@ def restore(
     made: dict[int, Any] = {}
     for name, tensor in floats.items():
         assert tensor is not None
-        owner, _, leaf = name.rpartition(".")
         value = nn.Parameter(tensor, False) if isinstance(wanted[name], nn.Parameter) else tensor
-        setattr(model.get_submodule(owner), leaf, made.setdefault(id(tensor), value))
+        set_member(model, name, made.setdefault(id(tensor), value))
 
 
 def _read_matrix(

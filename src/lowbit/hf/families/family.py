@@ -21,6 +21,7 @@ from lowbit.hf.families.parts import (
     read_norm,
     read_rotary,
 )
+from lowbit.hf.options import KV_CACHE_BITS
 
 MAX_HEAD_DIM = 256
 
@@ -129,5 +130,5 @@ class Family:
             getattr(module, "scaling", size**-0.5),
             getattr(config if self.shares_window else module, "sliding_window", None),
             cap=getattr(module, "attn_logit_softcapping", None),
-            cache_bits=getattr(config, "lowbit_kv_cache_bits", 16),
+            cache_bits=getattr(config, KV_CACHE_BITS, 16),
         )

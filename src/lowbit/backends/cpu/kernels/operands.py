@@ -62,7 +62,7 @@ class Stored:
 
     def terms(self, step: Value) -> list[Value]:
         terms = self.product.decode_terms(self.panel, step)
-        for index, term in enumerate(terms if self.copy else (), self.product.words):
-            assert self.copy
-            self.copy.place(step, index).store(term)
+        if self.copy:
+            for index, term in enumerate(terms, self.product.words):
+                self.copy.place(step, index).store(term)
         return terms
