@@ -140,3 +140,15 @@ def test_bfloat16_inputs_need_no_preparing(backend, activation):
     matrix = quantized(backend, formats.resolve("bf16"), torch.randn(64, 128))
     linear = Linear(matrix, torch.randn(64, device=backend.device), activation)
     assert error(*both(backend, torch.randn(260, 128).bfloat16(), linear)) < 5e-3
+
+
+@each(["sym_int4", "nf3", "bf16", "int4_g32_f16"])
+@pytest.mark.parametrize("shape", [(1,), (2, 3), (260,)])
+def test_products_of_layers_of_one_shape_keep_their_own_weights_and_biases(backend, format, shape):
+    matrices = [quantized(backend, format, torch.randn(71, 100)) for _ in range(2)]
+    for matrix, offset, has_bias in [(0, 0, True), (1, 0, True), (0, 1, True), (1, 1, True), (1, 0, False)]:
+        x = torch.randn(*shape, 101, device=backend.device).bfloat16().flatten()
+        x, bias = x[offset:][: len(x) // 101 * 100].view(*shape, 100), 10 * torch.randn_like(x[:71])
+        result = backend.product(matrices[matrix])(x, bias if has_bias else None)
+        expected = x.float() @ formats.dequantize(backend.unpack(matrices[matrix])).T + bias * has_bias
+        assert result.dtype == x.dtype and result.is_contiguous() and error(result.float(), expected) < 0.02

@@ -16,6 +16,11 @@ CHUNK = 1 << 22  # weights that the torch code holds as float32 at once
 Step = Callable[[Operations[Any]], Any]
 
 
+def record_size(head_dim: int, bits: int) -> int:
+    """The elements of one head's keys or values in `Backend.new_block`."""
+    return BLOCK_SIZE * (head_dim + 4 * (bits == 8))
+
+
 class Limits(NamedTuple):
     bytes_per_second: float  # read from memory
     operations_per_second: float  # int8 multiplies and adds
@@ -34,6 +39,19 @@ class Program(ABC):
         """One float32 row per kept token, valid until the next call. Nothing is checked here."""
 
 
+class Product:
+    """`F.linear` by a matrix of one part, for the general tier."""
+
+    def __init__(self, backend: "Backend", matrix: Matrix) -> None:
+        self.backend, self.linear, (self.rows,) = backend, Linear(matrix), matrix.parts
+
+    def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        """[..., columns], not empty, to [..., rows] of the same type on the same device."""
+        y = self.backend.linear(x.reshape(-1, x.shape[-1]).to(self.backend.device), self.linear, self.rows)
+        y = y.to(x.device, x.dtype).contiguous().view(*x.shape[:-1], self.rows)
+        return y if bias is None else y.add_(bias)
+
+
 class Backend(ABC):
     name: str
     is_asynchronous = False  # whether calls return before their work is done
@@ -49,6 +67,9 @@ class Backend(ABC):
     @abstractmethod
     def record(self, step: Step, width: int, cache: CacheShape, max_tokens: int = 512) -> Program:
         """`width` is that of the step's result, without padding. A backend may choose its own `max_tokens`."""
+
+    def product(self, matrix: Matrix) -> Product:
+        return Product(self, matrix)
 
     def measure_limits(self) -> Limits | None:
         """What the hardware allows, if this backend can tell."""
@@ -123,8 +144,8 @@ class Backend(ABC):
         Then come keys and values, the heads, and a record: [BLOCK_SIZE, head_dim] as float16, or as int8 followed by a
         float32 scale for each token.
         """
-        size, dtype = (cache.head_dim, torch.float16) if cache.bits == 16 else (cache.head_dim + 4, torch.int8)
-        return torch.empty((cache.layers, 2, cache.kv_heads, BLOCK_SIZE * size), dtype=dtype, device=self.device)
+        shape = (cache.layers, 2, cache.kv_heads, record_size(cache.head_dim, cache.bits))
+        return torch.empty(shape, dtype=torch.float16 if cache.bits == 16 else torch.int8, device=self.device)
 
     def read_blocks(self, blocks: Tensor, cache: CacheShape) -> tuple[Tensor, Tensor]:
         """Keys and values [blocks, kv_heads, BLOCK_SIZE, head_dim] from a stack of one layer of each block."""

@@ -34,7 +34,7 @@ class Job:
         self.results: list[PackedWeight] = []
 
     def observe(self, x: Tensor) -> None:
-        power = x.float().square().sum(0).to(self.backend.device)
+        power = x.reshape(-1, x.shape[-1]).float().square().sum(0).to(self.backend.device)
         self.input_power = power if self.input_power is None else self.input_power + power
 
     def finish(self) -> None:
@@ -86,13 +86,14 @@ class Pending:
         self.shape, self.dtype = tuple(target.weight.shape), job.dtype or target.parameter.dtype
         self.device = job.backend.device
 
-    def multiply(self, x: Tensor, expert: int) -> Tensor:
+    def multiply(self, x: Tensor, expert: int, bias: Tensor | None = None) -> Tensor:
         if not self._job.results:
             self._job.observe(x)
             if len(self.shape) == 3:  # experts pool their statistics, so they stay in float until all have run
-                return (x.float() @ self.read(expert).float().T).to(x.dtype)
+                y = (x.float() @ self.read(expert).float().T).to(x.dtype)
+                return y if bias is None else y + bias
             self._reached(self._job)
-        return self._job.results[self._part].multiply(x, expert)
+        return self._job.results[self._part].multiply(x, expert, bias)
 
     def lookup(self, ids: Tensor) -> Tensor:
         if self._job.results:

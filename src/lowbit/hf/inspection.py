@@ -122,6 +122,6 @@ def token_cost(model: nn.Module) -> TokenCost:
         if isinstance(view.source, PackedWeight) and not isinstance(owner, nn.Embedding):
             weight = view.source
             used = getattr(getattr(owner, "config", None), "num_experts_per_tok", len(view)) if view.ndim == 3 else 1
-            size += used * weight.storage.parts[weight.part_indices[0]].matrix.nbytes
+            size += used * weight.storage.parts[weight.part_indices[0]].nbytes
             operations += 0 if owner is head else 2 * used * weight.shape[-2] * weight.shape[-1]
     return TokenCost(operations, size)

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from lowbit import backends, formats
 from lowbit.backends import Backend
-from lowbit.backends.operations import Linear
 from lowbit.formats import Matrix
 from lowbit.hf.view import Source, WeightView
 
@@ -21,7 +20,8 @@ class Storage:
 
     def __init__(self, matrix: Matrix, backend: Backend) -> None:
         self.matrix, self.backend = matrix, backend
-        self.parts = [Linear(matrix.part(index)) for index in range(len(matrix.parts))]
+        self.parts = [matrix.part(index) for index in range(len(matrix.parts))]
+        self.products = [backend.product(part) for part in self.parts]
 
     @staticmethod
     def of(portable: Matrix, device: torch.device) -> "Storage":
@@ -69,19 +69,18 @@ class PackedWeight(nn.Module):
     def extra_repr(self) -> str:
         return self.format.name
 
-    def multiply(self, x: Tensor, expert: int) -> Tensor:
-        if x.requires_grad and torch.is_grad_enabled():
-            return _Differentiable.apply(x, self, expert)
-        if not len(x):
-            return x.new_empty((0, self.shape[-2]))
-        storage, part = self.storage, self.part_indices[expert]
-        y = storage.backend.linear(x.to(storage.matrix.device), storage.parts[part], self.shape[-2])
-        return y.to(x.device, x.dtype).contiguous()
+    def multiply(self, x: Tensor, expert: int, bias: Tensor | None = None) -> Tensor:
+        if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+            y = _Differentiable.apply(x, self, expert)
+            return y if bias is None else y.add_(bias)
+        if not x.numel():
+            return x.new_empty((*x.shape[:-1], self.shape[-2]))
+        return self.storage.products[self.part_indices[expert]](x, bias)
 
     def lookup(self, ids: Tensor) -> Tensor:
         if self.format.reorders:  # which no table does
             return self.read(None)[ids]
-        table = self.storage.parts[self.part_indices[0]].matrix
+        table = self.storage.parts[self.part_indices[0]]
         return self.storage.backend.lookup(table, ids.to(table.device)).to(self.device, self.dtype).contiguous()
 
     def read(self, expert: int | None) -> Tensor:
@@ -94,7 +93,7 @@ class PackedWeight(nn.Module):
         return formats.dequantize(self._portable(self.part_indices[expert or 0]))
 
     def _portable(self, part: int) -> Matrix:
-        return self.storage.backend.unpack(self.storage.parts[part].matrix)
+        return self.storage.backend.unpack(self.storage.parts[part])
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         wanted = fn(torch.empty(0, dtype=self.dtype, device=self.device))
@@ -127,7 +126,7 @@ class PackedWeight(nn.Module):
         """The inverse of `portable_tensors`, in place, so that recorded steps stay valid."""
         rows = self.shape[-2]
         for place, index in enumerate(self.part_indices):
-            target = self.storage.parts[index].matrix
+            target = self.storage.parts[index]
             fields: dict = {
                 name: _pad_rows(tensor[place * rows : (place + 1) * rows]) if name in Matrix.ROW_FIELDS else tensor
                 for name, tensor in tensors.items()

@@ -19,7 +19,7 @@ from lowbit.engine import Decoder, Layer, Sequence
 from lowbit.engine.cache import BlockPool
 from lowbit.hf import probe
 from lowbit.hf.families import Unsupported, read_activation, read_linear, read_norm
-from lowbit.hf.families.family import MAX_HEAD_DIM
+from lowbit.hf.families.family import check_heads
 from lowbit.hf.fast_path import Watch
 from lowbit.hf.packed import packed
 
@@ -95,9 +95,8 @@ def _read(layer: Any, width: int) -> tuple[Decoder, Backend]:
     try:
         heads, mlp = layer.self_attn, layer.mlp
         qkv, size = read_linear(*shared_inputs(layer)), heads.head_dim
-        if size > MAX_HEAD_DIM or size % 2:
-            raise Unsupported(f"attention with heads of {size} has no kernel")
-        counts = (rows // size for rows in qkv.matrix.parts[:2])
+        counts = [rows // size for rows in qkv.matrix.parts[:2]]
+        check_heads(counts[0], counts[1], size)
         described = Layer(
             read_norm(layer.layer_norm1),
             qkv,

@@ -22,8 +22,8 @@ class Source(Protocol):
     @property
     def device(self) -> torch.device: ...
 
-    def multiply(self, x: Tensor, expert: int) -> Tensor:
-        """[tokens, columns] to [tokens, rows], in the type of `x`."""
+    def multiply(self, x: Tensor, expert: int, bias: Tensor | None = None) -> Tensor:
+        """[..., columns] to [..., rows], in the type of `x`."""
 
     def lookup(self, ids: Tensor) -> Tensor: ...
 
@@ -103,11 +103,10 @@ torch._dynamo.config.nontraceable_tensor_subclasses.add(WeightView)  # torch.com
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None, flipped: bool) -> Tensor | None:
     if not isinstance(weight, WeightView) or isinstance(x, WeightView) or weight.flipped != flipped or weight.ndim != 2:
         return None
-    rows, columns = weight.source.shape[-2:]
-    if x.shape[-1:] != (columns,) or not x.is_floating_point():
+    columns = weight.source.shape[-1]
+    if not x.ndim or x.shape[-1] != columns or not x.is_floating_point():
         raise ValueError(f"This layer takes {columns} floats a token, but got {x.dtype} of shape {tuple(x.shape)}.")
-    y = weight.source.multiply(x.reshape(-1, columns), weight.expert or 0)
-    return (y if bias is None else y.add_(bias)).view(*x.shape[:-1], rows)
+    return weight.source.multiply(x, weight.expert or 0, bias)
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:

@@ -3,23 +3,19 @@
 import struct
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
 from functools import cached_property
-from weakref import WeakKeyDictionary
 
 import torch
 import triton
 from torch import Tensor
 
-from lowbit.backends.base import Backend, Limits, Program, Step
+from lowbit.backends.base import Backend, Limits, Product, Program, Step
 from lowbit.backends.gpu import launch
+from lowbit.backends.gpu.product import GpuProduct
 from lowbit.backends.gpu.program import GpuProgram
-from lowbit.backends.gpu.replay import Replay
-from lowbit.backends.gpu.target import Launch, Target
+from lowbit.backends.gpu.target import Target
 from lowbit.backends.operations import CacheShape, Linear
-from lowbit.formats import Format, Matrix, pad_columns
-
-REPLAYS_PER_LAYER = 8
+from lowbit.formats import Format, Matrix
 
 
 class GpuBackend(Backend):
@@ -29,8 +25,8 @@ class GpuBackend(Backend):
         super().__init__(device)
         self.target = target or Target.of(device)
         self.name = f"gpu ({self.target.name})"
-        self._replays: WeakKeyDictionary[Linear, dict[tuple, Replay]] = WeakKeyDictionary()
-        self._arrivals: dict[int, Tensor] = {}  # by stream
+        self.replays: dict[tuple, dict] = {}  # by the shape and format of a layer
+        self._arrivals: dict[int, Tensor] = {}
 
     def selected(self) -> AbstractContextManager:
         """Triton launches on the current device."""
@@ -51,30 +47,18 @@ class GpuBackend(Backend):
         return _flip_signs(matrix.map(Tensor.clone, ["codes"])) if matrix.format.bits == 8 else matrix
 
     def linear(self, x: Tensor, linear: Linear, width: int | None = None) -> Tensor:
-        x = pad_columns(x).contiguous()
-        # Small calls give float32, and so share the kernels that a step has compiled already.
-        out = x.new_empty((len(x), linear.width), dtype=torch.float32 if len(x) <= launch.SPLIT_TOKENS else x.dtype)
+        out = x.new_empty((len(x), width or linear.width))
         with self.selected():
-            if self.device.type != "cuda" or x.data_ptr() % 16 or launch.is_more_than_launches(x, linear):
-                launch.linear(self.target, x, linear, None, out)
-            else:
-                self._replayed(x, linear, out)
-        return out if width in (None, linear.width) else out[:, :width]
+            launch.linear(self.target, x.contiguous(), linear, None, out)
+        return out
 
-    def _replayed(self, x: Tensor, linear: Linear, out: Tensor) -> None:
-        stream = torch.cuda.current_stream(self.device).cuda_stream
-        replays, key = self._replays.setdefault(linear, {}), (len(x), x.dtype, stream)
-        if replay := replays.get(key):
-            replay(x, out)
-            return
-        if len(replays) == REPLAYS_PER_LAYER:
-            replays.clear()
+    def product(self, matrix: Matrix) -> Product:
+        return GpuProduct(self, matrix)
+
+    def arrivals(self, stream: int) -> Tensor:
         if stream not in self._arrivals:
-            self._arrivals[stream] = launch.new_arrivals(self.device)
-        log: list[Launch] = []
-        launch.linear(replace(self.target, log=log), x, linear, None, out, arrivals=self._arrivals[stream])
-        fixed = [*linear.matrix.tensors().values(), self._arrivals[stream], linear.bias]
-        replays[key] = Replay(log, [x, out], (tensor for tensor in fixed if tensor is not None))
+            self._arrivals.setdefault(stream, launch.new_arrivals(self.device))
+        return self._arrivals[stream]
 
     def lookup(self, table: Matrix, ids: Tensor) -> Tensor:
         with self.selected():

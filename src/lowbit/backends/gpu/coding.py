@@ -52,6 +52,7 @@ class Ending(NamedTuple):
     activation: str | None
     gated: bool
     adds: bool  # to what the output holds
+    width: int | None  # of an output that lacks its padding
 
 
 class Heads(NamedTuple):

@@ -1,6 +1,8 @@
-"""Repeat a call's launches on other tensors. Choosing tiles and finding kernels takes several times as long as that."""
+"""Repeat a call's launches on other tensors. Choosing tiles and finding kernels takes ten times as long as that."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from itertools import accumulate
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -11,31 +13,38 @@ from lowbit.formats import padded
 
 
 class Replay:
-    """Any tensor that is neither `given` nor `fixed` is a temporary. Those within a tuple have to be fixed."""
+    """Any tensor of the launches that is not `given` is a temporary. They run on the same stream each time.
 
-    def __init__(self, launches: Sequence[Launch], given: Sequence[Tensor], fixed: Iterable[Tensor]) -> None:
-        self._fixed = {tensor.data_ptr(): tensor for tensor in fixed}
-        # By address: which of a later call's tensors it is, and how far into that. The temporaries share the last.
-        self._homes = {tensor.data_ptr(): (index, 0) for index, tensor in enumerate(given)}
-        self._size = 0
-        self._launches = [self._detached(launch) for launch in launches]
+    A call lists all its values, from which each launch picks its arguments: the given addresses, the temporaries',
+    the constants, and then the tuples of addresses.
+    """
 
-    def _detached(self, launch: Launch) -> tuple[Any, list[Any], list[tuple[int, int, int]]]:
-        moving = []
-        for place, x in enumerate(launch.arguments):
-            if isinstance(x, Tensor) and x.data_ptr() not in self._fixed:
-                if x.data_ptr() not in self._homes:
-                    self._homes[x.data_ptr()] = -1, self._size
-                    self._size += padded(x.nbytes, 256)
-                moving.append((place, *self._homes[x.data_ptr()]))
-        return launch.start, [x.data_ptr() if isinstance(x, Tensor) else x for x in launch.arguments], moving
+    def __init__(self, launches: Sequence[Launch], given: Sequence[Tensor | None], stream: int) -> None:
+        homes = {tensor.data_ptr(): index for index, tensor in enumerate(given) if tensor is not None}
+        calls = [launch.raw_arguments(stream) for launch in launches]
+        tuples = [x for call in calls for x in call if _holds_tensors(x)]
+        leaves = [x for values in (*calls, *tuples) for x in values if not _holds_tensors(x)]
+        spare = {x.data_ptr(): x for x in leaves if isinstance(x, Tensor) and x.data_ptr() not in homes}
+        *self._offsets, self._size = accumulate((padded(x.nbytes, 256) for x in spare.values()), initial=0)
+        homes |= {address: index for index, address in enumerate(spare, len(given))}
+        self._constants = [x for x in leaves if not isinstance(x, Tensor)]
+        places = {id(x): index for index, x in enumerate([*self._constants, *tuples], len(given) + len(spare))}
 
-    def __call__(self, *given: Tensor) -> None:
-        """They have the first call's shapes and types, and are aligned to 16 bytes."""
-        spare = given[0].new_empty(self._size, dtype=torch.uint8)
-        addresses = [tensor.data_ptr() for tensor in (*given, spare)]
-        for start, template, moving in self._launches:
-            arguments = template.copy()
-            for place, home, offset in moving:
-                arguments[place] = addresses[home] + offset
-            start(*arguments)
+        def picker(values: Sequence[Any]) -> itemgetter:
+            return itemgetter(*(homes[x.data_ptr()] if isinstance(x, Tensor) else places[id(x)] for x in values))
+
+        self._tuples = [picker(values) for values in tuples]
+        self._launches = [(launch.kernel.run, picker(call)) for launch, call in zip(launches, calls)]
+        self._device = next(tensor.device for tensor in given if tensor is not None)
+
+    def __call__(self, *addresses: int | None) -> None:
+        """Of tensors like the first call's, aligned to 16 bytes."""
+        spare = torch.empty(self._size, dtype=torch.uint8, device=self._device)
+        values = [*addresses, *map(spare.data_ptr().__add__, self._offsets), *self._constants]
+        values += [pick(values) for pick in self._tuples]
+        for run, pick in self._launches:
+            run(*pick(values))
+
+
+def _holds_tensors(value: object) -> bool:
+    return isinstance(value, tuple) and any(isinstance(x, Tensor) for x in value)

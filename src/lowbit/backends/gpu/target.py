@@ -9,8 +9,14 @@ import triton
 
 
 class Launch(NamedTuple):
-    start: Callable[..., None]  # the compiled kernel on its grid
+    kernel: Any  # compiled
+    grid: tuple[int, ...]
     arguments: list[Any]
+
+    def raw_arguments(self, stream: int) -> list[Any]:
+        """For `kernel.run`, as Triton itself calls it, but without profiling hooks."""
+        kernel, hooks = self.kernel, [None] * 3
+        return [*(*self.grid, 1, 1)[:3], stream, kernel.function, kernel.packed_metadata, *hooks, *self.arguments]
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,6 @@ class Target:
             compiled = kernel.run(*args, grid=grid, warmup=self.only_compiles, **kwargs)
             if self.log is not None:
                 named = (kwargs[name] for name in kernel.arg_names[len(args) :])
-                self.log.append(Launch(compiled[(*grid, 1, 1)[:3]], [*args, *named]))
+                self.log.append(Launch(compiled, grid, [*args, *named]))
 
         return launch

@@ -26,6 +26,11 @@ from lowbit.hf.options import KV_CACHE_BITS
 MAX_HEAD_DIM = 256
 
 
+def check_heads(heads: int, kv_heads: int, size: int) -> None:
+    if size > MAX_HEAD_DIM or size % 2 or kv_heads < 1 or heads % kv_heads:
+        raise Unsupported(f"attention with {heads} heads of {size} has no kernel")
+
+
 @dataclass(frozen=True)
 class Family:
     """The defaults are Llama's. Paths start from a layer, and the MLP's from its module."""
@@ -113,8 +118,7 @@ class Family:
         size = getattr(module, "head_dim", None) or module.head_size
         heads, parts = config.num_attention_heads, [rows for linear in qkv for rows in linear.matrix.parts]
         kv_heads = (sum(parts) // size - heads) // 2
-        if size > MAX_HEAD_DIM or size % 2 or kv_heads < 1 or heads % kv_heads:
-            raise Unsupported(f"attention with {heads} heads of {size} has no kernel")
+        check_heads(heads, kv_heads, size)
         if not getattr(module, "is_causal", True):
             raise Unsupported("attention is not causal")
         if getattr(config, "qk_layernorm", False) or getattr(config, "clip_qkv", None):

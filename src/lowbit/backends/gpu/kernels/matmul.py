@@ -41,13 +41,24 @@ def _tile_rows(tile, rows, ROWS: tl.constexpr, GATED: tl.constexpr):
 
 
 @triton.jit
-def _row_terms(row_scales_ptr, bias_ptr, row):
-    scales, bias = tl.full(row.shape, 1.0, tl.float32), tl.zeros(row.shape, tl.float32)
-    if row_scales_ptr is not None:
-        scales = tl.load(row_scales_ptr + row)
-    if bias_ptr is not None:
-        bias = tl.load(bias_ptr + row)
-    return scales, bias
+def _row_scales(row_scales_ptr, row):
+    return tl.full(row.shape, 1.0, tl.float32) if row_scales_ptr is None else tl.load(row_scales_ptr + row)
+
+
+@triton.jit
+def _bias(bias_ptr, row, WIDTH: tl.constexpr):
+    if WIDTH is not None:
+        row = tl.minimum(row, WIDTH - 1)
+    return tl.zeros(row.shape, tl.float32) if bias_ptr is None else tl.load(bias_ptr + row).to(tl.float32)
+
+
+@triton.jit
+def _columns(tile, live, COUNT: tl.constexpr, WIDTH: tl.constexpr):
+    """A tile's columns of the output, and which of its cells exist."""
+    column = tile * COUNT + tl.arange(0, COUNT)[None, :]
+    if WIDTH is not None:
+        live &= column < WIDTH
+    return column, live
 
 
 @triton.jit
@@ -99,8 +110,9 @@ def one_token(
         group_scales = own(matrix.group_scales, first // SHARING, unit // SHARING, inside)
         if matrix.group_offsets is not None:
             group_offsets = own(matrix.group_offsets, first // SHARING, unit // SHARING, inside)
-    row_scales, bias = _row_terms(matrix.row_scales, bias_ptr, row)
+    row_scales = _row_scales(matrix.row_scales, row)
     wait_for_earlier(OVERLAP)
+    bias = _bias(bias_ptr, row, ENDING.width)  # on the general tier, the caller may just have computed it
 
     x_at = x_ptr + choice // FAN * (COLUMNS // 4 if BITS <= 8 else COLUMNS) + unit * PARTS + part
     x = tl.load(x_at, inside, 0)
@@ -131,11 +143,12 @@ def one_token(
         sums *= own(token_scales_ptr, choice // FAN * (COLUMNS // 32), unit // (32 // UNIT), inside)
     token_scale = 1.0 if CODING.is_imported else tl.load(token_scales_ptr + choice // FAN)
     y = _outputs(tl.reshape(tl.sum(sums, 0), (1, ROWS)), token_scale, row_scales, bias, ENDING)
-    target = out_ptr + choice * OUT_STRIDE + tile * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
+    column, live = _columns(tile, tl.full((1, 1), True, tl.int1), y.shape[1], ENDING.width)
+    target = out_ptr + choice * OUT_STRIDE + column
     if ENDING.adds:
-        tl.atomic_add(target, y, sem="relaxed")  # the only writer, but it need not wait for a load
+        tl.atomic_add(target, y, live, sem="relaxed")  # the only writer, but it need not wait for a load
     else:
-        tl.store(target, y.to(out_ptr.dtype.element_ty))
+        tl.store(target, y.to(out_ptr.dtype.element_ty), live)
 
 
 @triton.jit
@@ -252,12 +265,11 @@ def many_tokens(
                 total += tl.load(partials_at + other * (TOKENS * ROWS), cache_modifier=".cg")
         else:
             total = sums
-        row_scales, bias = _row_terms(matrix.row_scales, bias_ptr, row)
+        row_scales, bias = _row_scales(matrix.row_scales, row), _bias(bias_ptr, row, ENDING.width)
         token_scales = 1.0 if token_scales_ptr is None else tl.load(token_scales_ptr + token[:, None] // FAN)
         y = _outputs(total, token_scales, row_scales, bias, ENDING)
-        target = (
-            out_ptr + token.to(tl.int64)[:, None] * OUT_STRIDE + tile * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
-        )
+        column, wanted = _columns(tile, live, y.shape[1], ENDING.width)
+        target = out_ptr + token.to(tl.int64)[:, None] * OUT_STRIDE + column
         if ENDING.adds:
-            y += tl.load(target, live)
-        tl.store(target, y.to(out_ptr.dtype.element_ty), live)
+            y += tl.load(target, wanted)
+        tl.store(target, y.to(out_ptr.dtype.element_ty), wanted)

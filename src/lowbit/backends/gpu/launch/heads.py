@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 from triton import next_power_of_2
 
+from lowbit.backends.base import record_size
 from lowbit.backends.gpu.coding import Heads
 from lowbit.backends.gpu.kernels import attention as attention_kernels
 from lowbit.backends.gpu.kernels import inputs
 from lowbit.backends.gpu.target import Target
-from lowbit.backends.operations import BLOCK_SIZE, Attention, Rotary
+from lowbit.backends.operations import Attention, Rotary
 from lowbit.formats import padded
 
 SPLIT_TOKENS = 64  # up to this many tokens, attention splits each one's context
@@ -60,7 +61,7 @@ def attention(
         adjacent=bool(attention.rotary and attention.rotary.adjacent),
         cap=attention.cap and attention.cap * math.log2(math.e),
         cache_bits=attention.cache_bits,
-        record_size=BLOCK_SIZE * (head_dim + 4 * (attention.cache_bits == 8)),
+        record_size=record_size(head_dim, attention.cache_bits),
     )
     layout: dict = {
         "HEADS": shape,

@@ -35,12 +35,6 @@ def new_arrivals(device: torch.device) -> Tensor:
         return torch.zeros(1 << 12, dtype=torch.int32, device=device)
 
 
-def is_more_than_launches(x: Tensor, linear: Linear) -> bool:
-    """Whether `linear` may call cuBLAS, or make a temporary matrix."""
-    format = linear.matrix.format
-    return len(x) >= MANY_TOKENS and (format.dtype == torch.bfloat16 or _is_slow_to_decode(format))
-
-
 def linear(
     target: Target,
     x: Tensor,
@@ -50,8 +44,12 @@ def linear(
     add: bool = False,
     arrivals: Tensor | None = None,
     choices: Choices | None = None,
+    bias: Tensor | None = None,
 ) -> None:
-    """With `choices`, the matrix's parts are experts, and `out` has a row for each choice."""
+    """With `choices`, the matrix's parts are experts, and `out` has a row for each choice.
+
+    `x` and `out` may lack their padding. A `bias` of any float type, as long as a row of `out`, replaces the layer's.
+    """
     matrix, tokens = linear.matrix, choices.tokens if choices else len(x)
     is_large = tokens >= MANY_TOKENS and not choices
     if is_large and _is_slow_to_decode(matrix.format) and matrix.rows * matrix.width <= WIDENED_BYTES:
@@ -60,20 +58,24 @@ def linear(
     is_one = tokens == 1 and tiles.holds_rows(matrix)
     kind = format.dtype or (torch.float16 if format.is_imported and not is_one else torch.int8)
     prepared, scales = x, None
-    if is_one or norm or kind != torch.bfloat16 or x.dtype != kind:
+    if is_one or norm or kind != torch.bfloat16 or x.dtype != kind or x.shape[1] != matrix.width:
         scale_count = len(x) * (matrix.width // STEP if format.is_imported and is_one else 1)
-        prepared, scales = torch.empty_like(x, dtype=kind), x.new_empty(scale_count, dtype=torch.float32)
+        prepared, scales = (
+            x.new_empty((len(x), matrix.width), dtype=kind),
+            x.new_empty(scale_count, dtype=torch.float32),
+        )
         normalise(target, x, norm, prepared, scales, matrix)
     if is_large and target.ptx and kind == torch.bfloat16 and _by_library(target, prepared, linear, out, add):
         return
 
     experts = len(matrix.parts) if choices else 1
     rows, parallel = matrix.rows // experts, len(out) // tokens
-    terms = (scales, packed(matrix, by_words=is_one), linear.bias, out, rows)
+    terms = (scales, packed(matrix, by_words=is_one), linear.bias if bias is None else bias, out, rows)
+    ragged = out.shape[1] if out.shape[1] < linear.width // experts else None
     common = {
         "COLUMNS": matrix.width,
         "CODING": coding_of(format),
-        "ENDING": Ending(linear.scale, linear.cap, linear.activation, linear.gated, add),
+        "ENDING": Ending(linear.scale, linear.cap, linear.activation, linear.gated, add, ragged),
         "OUT_STRIDE": out.stride(0),
         "FAN": len(out) // len(x),
         "PTX": target.ptx,
@@ -126,7 +128,7 @@ def _by_library(target: Target, x: Tensor, linear: Linear, out: Tensor, add: boo
     is_fused = linear.activation in ("gelu_tanh", "relu") and bias is not None and not add
     if linear.gated or linear.cap or linear.scale != 1 or (linear.activation and not is_fused):
         return False
-    if out.dtype != (torch.float32 if add else x.dtype) or not out.is_contiguous():
+    if out.dtype != (torch.float32 if add else x.dtype) or out.shape[1] != linear.width or not out.is_contiguous():
         return False
     if target.only_compiles:
         return True

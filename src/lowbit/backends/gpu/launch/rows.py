@@ -20,7 +20,7 @@ def normalise(
     matrix: Matrix | None = None,
     add: bool = False,
 ) -> None:
-    size = next_power_of_2(x.shape[1])
+    size = next_power_of_2(out.shape[1])
     target.launcher(inputs.prepare, len(x))(
         x,
         norm and norm.weight,
@@ -31,7 +31,7 @@ def normalise(
         scales,
         norm.eps if norm else 0.0,
         WIDTH=norm.width if norm else x.shape[1],
-        COLUMNS=x.shape[1],
+        COLUMNS=out.shape[1],
         SIZE=size,
         HALVED=matrix is not None and matrix.format.bits < 8,
         STRIDE=x.stride(0),
