@@ -29,6 +29,7 @@ class Amx(Avx512Bf16):
     name = "amx"
     features = (*Avx512Bf16.features, "amx-tile", "amx-int8", "amx-bf16")
     matrix_tile = Tile(32, 2)
+    prefers_one_stream = False
 
     def is_usable(self, host: Mapping[str, bool]) -> bool:
         return super().is_usable(host) and _request_tiles() == 0

@@ -37,7 +37,10 @@ class Avx2(Isa):
         sizes, inputs = (
             by_halves("llvm.x86.avx2.psign.b", vector(i8, 32), x.view(i8), weights) for x in (weights, inputs)
         )
-        return self.dot_pairs(sums, self._pair_sums(sizes, inputs), constant(1, i16).splat(32))
+        return self.dot_heights(sums, sizes, inputs)
+
+    def dot_heights(self, sums: Value, weights: Value, inputs: Value) -> Value:
+        return self.dot_pairs(sums, self._pair_sums(weights, inputs), constant(1, i16).splat(32))
 
     def dot_nibbles(self, sums: Value, codes: Value, inputs: Value) -> Value:
         return (sums.view(i16) + self._pair_sums(codes, inputs)).view(i32)

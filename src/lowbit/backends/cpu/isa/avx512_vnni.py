@@ -27,5 +27,7 @@ class Avx512Vnni(Avx2):
     def dot_bytes(self, sums: Value, weights: Value, inputs: Value) -> Value:
         return call("llvm.x86.avx512.vpdpbusd.512", sums.type, sums, weights, inputs)
 
+    dot_heights = dot_bytes
+
     def _shuffle_bytes(self, table: Value, indices: Value) -> Value:
         return call("llvm.x86.avx512.pshuf.b.512", table.type, table, indices)

@@ -19,3 +19,5 @@ class AvxVnni(Avx2):
 
     def dot_bytes(self, sums: Value, weights: Value, inputs: Value) -> Value:
         return by_halves("llvm.x86.avx512.vpdpbusd.256", vector(i32, 8), sums, weights, inputs)
+
+    dot_heights = dot_bytes

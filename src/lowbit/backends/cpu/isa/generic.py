@@ -30,9 +30,11 @@ class Isa:
     name = "generic"
     features: tuple[str, ...] = ()  # as LLVM names them; the code uses nothing else
     tile = Tile(2, 1)
+    prefers_one_stream = False  # whether a core reads one run of memory faster than four side by side
     weight_bias = 0  # `dot_bytes` takes levels plus this: 0 for signed bytes, 128 for unsigned
     multiplies_nibbles = False  # whether `dot_nibbles` exists, and beats widening 4-bit codes to levels
     multiplies_bfloat16 = False  # whether `dot_bfloat16` exists
+    wraps_indices = False  # whether `look_up` ignores the bits of an index that lie past the table
     matrix_tile: Tile | None = None  # of `multiply_matrices`, if that exists
 
     def is_usable(self, host: Mapping[str, bool]) -> bool:
@@ -54,6 +56,10 @@ class Isa:
         weights, inputs = weights.view(i16), inputs.view(i16)
         sums = self.dot_pairs(sums, weights << 8 >> 8, inputs << 8 >> 8)
         return self.dot_pairs(sums, weights >> 8, inputs >> 8)
+
+    def dot_heights(self, sums: Value, weights: Value, inputs: Value) -> Value:
+        """`dot_bytes` for weights from 0 to 127, which are the same signed or not."""
+        return self.dot_bytes(sums, weights, inputs)
 
     def dot_nibbles(self, sums: Value, codes: Value, inputs: Value) -> Value:
         """Four products of unsigned 4-bit codes and int8 a lane, added to a pair of int16 sums."""

@@ -64,8 +64,8 @@ def input_kind(isa: Isa, format: Format) -> InputKind:
 class PreparedRow:
     """One token's input to a matmul: a cache line of header, the values, and for int8 a few words per step.
 
-    A transformed row has one scale and one sum, in the header. Its word per step is that step's sum as int16, for
-    instruction sets that multiply 4-bit codes as they are stored. A grouped row has `GROUPED_WORDS` per step: the
+    A transformed row has one scale and one sum, in the header. Its word per step holds the sum of each half of that step as
+    int16, for products that scale a group after multiplying it. A grouped row has `GROUPED_WORDS` per step: the
     scale, the sum times the scale, and the sum times minus the amount by which the codes exceed their values.
     """
 
@@ -158,7 +158,7 @@ def prepare(
                 with loop(0, out_stride, CACHE_LINE) as offset:  # other cores hold these lines, from the last matmul
                     (prepared.start + out_stride + offset).prefetch(writes=True)
                 peak = transform_row(load, channel_scales, columns, floats)
-                _round_row(floats, peak, columns, prepared, team.isa.multiplies_nibbles)
+                _round_row(team.isa, floats, peak, columns, prepared)
             else:
                 target = floats if kind == "grouped" else prepared.values.view(f32 if kind == "float32" else i16)
                 with loop(0, columns, LANES) as column:
@@ -167,16 +167,17 @@ def prepare(
                 _round_groups(floats, order, columns, prepared, code_offset.to(i32))
 
 
-def _round_row(transformed: Pointer, peak: Value, columns: Value, out: PreparedRow, with_sums: bool) -> None:
+def _round_row(isa: Isa, transformed: Pointer, peak: Value, columns: Value, out: PreparedRow) -> None:
     step = maximum(peak / 127, TINY)
     inverse, sums = 1 / step, Variable(zeros(i32))
-    with loop(0, columns, STEP) as column:
-        codes = round_to_int((transformed + column).load(STEP) * inverse)
-        (out.values + column).store(codes.to(i8))
-        low, high = codes.split()
-        sums.value += low + high
-        if with_sums:
-            out.terms(columns)[column // STEP] = total(low + high) & 0xFFFF
+    with loop(0, columns, PAD) as column:
+        codes = round_to_int((transformed + column).load(PAD) * inverse).to(i8)
+        (out.values + column).store(codes)
+        parts = isa.dot_heights(zeros(i32), constant(1, i8).splat(PAD).view(i32), codes.view(i32))
+        sums.value += parts
+        for distance in (1, 2):
+            parts += parts.shuffle([lane ^ distance for lane in range(LANES)])
+        (out.terms(columns) + column // STEP).store(parts.view(i16).shuffle(range(0, 2 * LANES, 8)))
     out.scale.store(step / 8)
     out.sum.store(total(sums.value))
 

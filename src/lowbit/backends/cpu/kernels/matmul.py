@@ -79,7 +79,8 @@ def matmul(
         else:
             rows = ceil_div(tokens, run_count * MAX_TILE_ROWS) * MAX_TILE_ROWS
             first, stop, expert = run * rows, minimum((run + 1) * rows, tokens), constant(0)
-        indices = _panel_indices(task % strips, strips, stop - first <= FEW_ROWS, variant.gated)
+        is_spread = (stop - first > product.one_stream_rows) & (stop - first <= FEW_ROWS)
+        indices = _panel_indices(task % strips, strips, is_spread, variant.gated)
         scratch = (sums + TOGETHER * RUN_SUMS).view(i32)
         strip = Strip(scratch, variant, product, matrix, expert * strips * STRIP, indices, x, x_stride, out)
         strip.run(
@@ -87,14 +88,14 @@ def matmul(
         )
 
 
-def _panel_indices(strip: Value, strips: Value, is_few: Value, gated: bool) -> Pointer:
+def _panel_indices(strip: Value, strips: Value, is_spread: Value, gated: bool) -> Pointer:
     """The panels of a strip. A gated strip has two from the first half of the matrix, then their partners.
 
-    When streaming, the panels lie far apart and the next strip's follow them in memory. A thread then reads four long
-    runs at once, which a core needs to fill its bus, and prefetching carries on from one task into the next.
+    Spread panels lie far apart, and the next strip's follow them in memory. A thread then reads four long runs at once,
+    and prefetching carries on from one task into the next.
     """
     indices, width = stack(strip.type, STRIP), STRIP // 2 if gated else STRIP
     for slot in range(STRIP):
         half, place = divmod(slot, width)
-        indices[slot] = half * width * strips + select(is_few, strip + place * strips, strip * width + place)
+        indices[slot] = half * width * strips + select(is_spread, strip + place * strips, strip * width + place)
     return indices

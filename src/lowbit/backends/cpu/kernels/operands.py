@@ -7,8 +7,6 @@ from lowbit.backends.cpu.jit.language import CACHE_LINE, LANES, Pointer, Value, 
 from lowbit.backends.cpu.kernels.panels import Panel, Vectors
 from lowbit.backends.cpu.kernels.products import Product
 
-PREFETCH_BYTES = 2048  # in front of each stream; the best of 0 to 4096 on Zen 5 and on Sapphire Rapids
-
 
 @dataclass(frozen=True)
 class Decoded:
@@ -38,7 +36,7 @@ class Stored:
 
     product: Product
     panel: Panel
-    streams: bool = False  # whether it comes from memory rather than from the cache
+    ahead: int = 0  # bytes to prefetch in front, if it comes from memory rather than from the cache
     copy: Decoded | None = None  # keeps what is decoded
 
     @property
@@ -46,15 +44,15 @@ class Stored:
         """Of a format that needs no decoding."""
         return Grid(self.panel.words(constant(0))[0][0], LANES)
 
-    def prefetch(self, step: Value, ahead: bool) -> None:
-        """That step's bytes, or those that lie well in front of them."""
-        start = self.panel.stream(step) + ahead * PREFETCH_BYTES
+    def prefetch(self, step: Value, ahead: int = 0) -> None:
+        """That step's bytes, or those that lie so far in front of them."""
+        start = self.panel.stream(step) + ahead
         for offset in range(0, self.panel.step_bytes, CACHE_LINE):
             (start + offset).prefetch()
 
     def vectors(self, step: Value) -> Vectors:
-        if self.streams:
-            self.prefetch(step, ahead=True)
+        if self.ahead:
+            self.prefetch(step, self.ahead)
         for word, vector in self.product.decode(self.panel, step):
             if self.copy:
                 self.copy.place(step, word).store(vector)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -78,13 +79,17 @@ class Panel:
     def heights(self, step: Value) -> Vectors:
         """An integer format's values plus its offset, as bytes. Those from one stored word come together."""
         planes, format = self.words(step), self.format
-        for word in sorted(range(LEVEL_WORDS), key=lambda word: word % len(planes[0])):
+        load = cache(Pointer.load)  # most vectors straddle two cache lines, so a load costs double
+        for word in sorted(range(LEVEL_WORDS), key=lambda word: [word % len(places) for places in planes[::-1]]):
             fields = []
             for places, bits, position in zip(planes, format.planes, (0, format.planes[0])):
-                stored, distance = places[word % bits].load(), word // bits * bits - position
-                moved = stored >> distance if distance >= 0 else stored << -distance
-                fields.append(moved if bits == 8 else moved & ((1 << bits) - 1 << position) * EACH_BYTE)
-            codes = fields[0] | fields[1] if len(fields) > 1 else fields[0]
+                stored, distance = load(places[word % bits]), word // bits * bits - position
+                fields.append(stored >> distance if distance >= 0 else stored << -distance)
+            codes, *high = fields
+            if high:  # the low plane's bits from one, and all others from the other
+                codes = high[0] ^ (codes ^ high[0]) & ((1 << format.planes[0]) - 1) * EACH_BYTE
+            if format.bits < 8 and not (format.table and self.isa.wraps_indices):
+                codes &= ((1 << format.bits) - 1) * EACH_BYTE
             yield word, self.isa.look_up(format.table, codes.view(i8)).view(i32) if format.table else codes
 
     def levels(self, step: Value, bias: int) -> Vectors:

@@ -6,10 +6,12 @@ from typing import Protocol
 from lowbit.backends.cpu.isa import Isa
 from lowbit.backends.cpu.isa.generic import Tile
 from lowbit.backends.cpu.jit.arithmetic import fma
-from lowbit.backends.cpu.jit.language import Pointer, Value, Variable, constant, f32, i16, i32, loop, zeros
+from lowbit.backends.cpu.jit.language import LANES, Pointer, Value, Variable, constant, f32, i16, i32, loop, zeros
 from lowbit.backends.cpu.kernels.inputs import GROUPED_WORDS, PreparedRow, input_kind
 from lowbit.backends.cpu.kernels.panels import FLOAT_WORDS, LEVEL_WORDS, Panel, Vectors, columns_per_step, flip_signs
 from lowbit.formats import STEP, Format
+
+LONE_ROWS = 2  # up to this many rows, decoding the weights costs more than multiplying them
 
 
 class Operands(Protocol):
@@ -39,6 +41,17 @@ class Product:
     def widens(self) -> bool:
         """Whether many tokens should share one decoding of the weights."""
         return self.format.bits < 8 or (self.matrix_tile is not None and not self.isa.weight_bias)
+
+    @property
+    def one_stream_rows(self) -> int:
+        """The most rows that take one panel at a time. Float sums, which keep their order, would wait for each other."""
+        return LONE_ROWS if self.isa.prefers_one_stream and self.format.is_integer else 0
+
+    def for_rows(self, rows: int) -> "Product":
+        """The fastest way to the same results, for a tile of that height which shares its decoding with no other."""
+        if rows > LONE_ROWS or type(self) is not Product:
+            return self
+        return (HeightProduct if self.format.group_size == STEP else StepProduct)(self.isa, self.format)
 
     def decode(self, panel: Panel, step: Value) -> Vectors:
         return panel.levels(step, self.isa.weight_bias)
@@ -82,7 +95,43 @@ class Product:
         return [[cell.value for cell in line] for line in sums]
 
 
-class NibbleProduct(Product):
+class StepProduct(Product):
+    """Each step's sum starts afresh, so that a small tile's dot products need not wait for each other."""
+
+    def open_step(self, sums: Value, row_terms: Pointer, step: Value) -> Value:
+        return zeros(i32)
+
+    def close_step(self, sums: Value, partial: Value, terms: list[Value], row_terms: Pointer, step: Value) -> Value:
+        return sums + partial
+
+
+class HeightProduct(Product):
+    """Heights, whose sum is scaled once a group. A level is `scale * (height - offset - 32) + 2 * group byte - 8`."""
+
+    def decode(self, panel: Panel, step: Value) -> Vectors:
+        return panel.heights(step)
+
+    def decode_terms(self, panel: Panel, step: Value) -> list[Value]:
+        return [panel.group("group_scales", step).load().to(i32, signed=False)]
+
+    def _inputs_times(self, factor: int, row_terms: Pointer, step: Value) -> Value:
+        return self.isa.dot_pairs(zeros(i32), row_terms[step].splat(), constant(factor, i16).splat(2 * LANES))
+
+    def open_step(self, sums: Value, row_terms: Pointer, step: Value) -> Value:
+        return self._inputs_times(-self.format.offset - 32, row_terms, step)
+
+    def dot(self, partial: Value, weights: Value, inputs: Value) -> Value:
+        return self.isa.dot_heights(partial, weights, inputs)
+
+    def close_step(self, sums: Value, partial: Value, terms: list[Value], row_terms: Pointer, step: Value) -> Value:
+        (group,) = terms
+        return self.isa.dot_pairs(sums + partial * (group >> 4), group, self._inputs_times(2, row_terms, step))
+
+    def exact(self, sums: Value, row: PreparedRow) -> Value:
+        return sums - row.sum[0] * 8
+
+
+class NibbleProduct(StepProduct):
     """Heights of at most 16, summed per group in pairs of int16, which 16 * 16 * 127 fits, and then scaled."""
 
     term_count = 2
@@ -92,9 +141,6 @@ class NibbleProduct(Product):
 
     def decode_terms(self, panel: Panel, step: Value) -> list[Value]:
         return list(panel.scale_and_base(step))
-
-    def open_step(self, sums: Value, row_terms: Pointer, step: Value) -> Value:
-        return zeros(i32)
 
     def dot(self, partial: Value, weights: Value, inputs: Value) -> Value:
         return self.isa.dot_nibbles(partial, weights, inputs)

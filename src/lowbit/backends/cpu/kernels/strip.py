@@ -72,7 +72,10 @@ class Pass(NamedTuple):
 
 
 Slots = list[Value | int]  # places in the strip
-Source = Literal["streaming", "decoding", "fetching", "cached"]  # "fetching" is cached, and asks for the next strip
+# "one stream" reads panel after panel. "fetching" is cached, and asks for the next strip.
+Source = Literal["one stream", "streams", "decoding", "fetching", "cached"]
+# Bytes prefetched in front of each panel that comes from memory: the best on Zen 5 and, of four, on Sapphire Rapids
+AHEAD = {"one stream": 5120, "streams": 2048, "decoding": 2048}
 
 
 @dataclass(frozen=True)
@@ -97,7 +100,8 @@ class Strip:
             if height <= self.registers:
                 most = FEW_ROWS if 2 * height > self.registers else height
                 with when((tokens > fewest) & (tokens <= most) & current.first.equals(0)):
-                    self.in_registers(first, stop, height, "streaming")
+                    kind: Source = "one stream" if height <= product.one_stream_rows else "streams"
+                    replace(self, product=product.for_rows(height)).in_registers(first, stop, height, kind)
                 fewest = most
         with when(tokens > FEW_ROWS):
             if product.matrix_tile:
@@ -137,22 +141,27 @@ class Strip:
         return Decoded(self.product, self.scratch + size * (slot // panels) + slot % panels * LANES, panels)
 
     def operands(self, slot: Value | int, kind: Source) -> Stored | Decoded:
-        if kind in ("streaming", "decoding"):
-            return replace(self.stored(slot), streams=True, copy=self.decoded(slot) if kind == "decoding" else None)
+        if kind in AHEAD:
+            copy = self.decoded(slot) if kind == "decoding" else None
+            return replace(self.stored(slot), ahead=AHEAD[kind], copy=copy)
         return self.decoded(slot) if self.product.widens else self.stored(slot)
 
     def prefetch_next(self, turn: Value, step: Value) -> None:
         """Fetch half of the strip that follows this one."""
         for slot in (turn % 2 * 2, turn % 2 * 2 + 1):
-            self.stored(slot, STRIP // 2 if self.variant.gated else STRIP).prefetch(step, ahead=False)
+            self.stored(slot, STRIP // 2 if self.variant.gated else STRIP).prefetch(step)
 
     def in_registers(self, first: Value, stop: Value, height: int, kind: Source) -> None:
         """In tiles of `height` rows and as many panels as the registers hold."""
-        width = max(panels for panels in (1, 2, STRIP) if panels * height <= self.registers)
+        fitting = [panels for panels in (1, 2, STRIP) if panels * height <= self.registers]
+        width = 1 if kind == "one stream" else max(fitting)
 
         def tile(token: Value, slots: Slots, sums: Grid) -> None:
             def fetch(step: Value) -> None:
-                if kind != "streaming":  # one step's share of the next tile's rows, which lie side by side
+                if kind not in (
+                    "one stream",
+                    "streams",
+                ):  # one step's share of the next tile's rows, which lie side by side
                     share = height * self.product.words * 4
                     for offset in range(0, share, CACHE_LINE):
                         (self.row(token + height).start + step * share + offset).prefetch()
