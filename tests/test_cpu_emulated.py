@@ -36,7 +36,7 @@ def emulated(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", CPUS)
 def test_matmuls(emulated, name):
     backend = emulated(name, *CPUS[name])
-    others = {"neon": ("nf3", "fp6", "fp16", "int4_g32_f16"), "avx2": ("nf4", "fp16", "int4_g32_f16")}
+    others = {"neon": ("nf3", "fp6", "fp16", "int4_g32_f16"), "avx2": ("nf4", "bf16", "fp16", "int4_g32_f16")}
     for format in ("sym_int4", "sym_int8", *others.get(name, ())):
         check_matmul(backend, formats.named(format), 130, 70, [1, 7, 21])
 

@@ -1,5 +1,6 @@
 """Quantizing, lookups and matmuls of each backend against the torch reference."""
 
+import math
 from dataclasses import replace
 
 import pytest
@@ -9,6 +10,7 @@ from matrices import IMPORTED, OWN, each, quantized
 from tiny import error
 
 from lowbit import formats
+from lowbit.backends.cpu.kernels.inputs import input_kind
 from lowbit.backends.operations import Linear
 from lowbit.backends.reference import ACTIVATIONS
 
@@ -32,13 +34,10 @@ def tolerance(backend, format):
     """A few inputs round the other way. Some kernels round them to the weights' float type instead."""
     if "gpu" in backend.name and (format.bits == 16 or format.is_imported):
         return 0.012
-    return (
-        1e-3
-        if format.is_integer
-        else 4e-3
-        if format.name == "bf16" and "cpu" in backend.name and backend.isa.multiplies_bfloat16
-        else 1e-5
-    )
+    if format.is_integer:
+        return 1e-3
+    kind = input_kind(backend.isa, format) if "cpu" in backend.name else "float32"
+    return {"bfloat16": 4e-3, "int16": 3e-4, "float32": 1e-5}[kind]
 
 
 @each(OWN)
@@ -88,8 +87,10 @@ def test_activations(backend, activation, gated):
             assert error(result, expected) < 8 * tolerance(backend, format)
 
 
-@each(["sym_int4", "sym_int8", "nf3", "asym_int5"])
+@each(["sym_int4", "sym_int8", "nf3", "asym_int5", "bf16"])
 def test_a_row_does_not_depend_on_its_neighbours(backend, format):
+    if "gpu" in backend.name and not format.is_integer:
+        pytest.skip("a GPU adds floats in an order that depends on the tile")
     linear, x = Linear(quantized(backend, format, torch.randn(130, 256))), torch.randn(40, 256).to(backend.device)
     whole = backend.linear(x, linear)
     for count in (1, 2, 5, 17):
@@ -106,6 +107,15 @@ def test_the_largest_codes_and_inputs_do_not_saturate(backend, format, tokens):
     x = torch.zeros(tokens, 4096)
     x[:, ::64] = torch.tensor([1.0, -1.0]).repeat(tokens)[:tokens, None]  # the transform spreads these evenly
     assert error(*both(backend, x, Linear(backend.pack(matrix)))) < 1e-5
+
+
+@pytest.mark.parametrize("tokens", [1, 20])
+@pytest.mark.parametrize("size", [1e-20, 1, 1e15])
+def test_the_largest_bfloat16_sums_do_not_overflow(backend, tokens, size):
+    format, signs = formats.resolve("bf16"), torch.randn(256).sign()
+    matrix = quantized(backend, format, (signs * 2.0 ** round(math.log2(size)) * 255).expand(64, -1))
+    x = signs * (torch.arange(256) % 64 < 64 // torch.arange(1, tokens + 1)[:, None]) / size
+    assert error(*both(backend, x, Linear(matrix))) < tolerance(backend, format)
 
 
 @each_kind

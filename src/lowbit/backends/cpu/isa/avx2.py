@@ -26,7 +26,7 @@ class Avx2(Isa):
     name = "avx2"
     features: tuple[str, ...] = ("avx2", "fma", "f16c")
     tile = Tile(4, 1)
-    multiplies_nibbles = True
+    multiplies_nibbles = multiplies_pairs = True
 
     def dot_pairs(self, sums: Value, a: Value, b: Value) -> Value:
         return sums + by_halves("llvm.x86.avx2.pmadd.wd", vector(i32, 8), a.view(i16), b.view(i16))

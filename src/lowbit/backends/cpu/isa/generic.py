@@ -33,6 +33,7 @@ class Isa:
     prefers_one_stream = False  # whether a core reads one run of memory faster than four side by side
     weight_bias = 0  # `dot_bytes` takes levels plus this: 0 for signed bytes, 128 for unsigned
     multiplies_nibbles = False  # whether `dot_nibbles` exists, and beats widening 4-bit codes to levels
+    multiplies_pairs = False  # whether `dot_pairs` beats the same products in float32
     multiplies_bfloat16 = False  # whether `dot_bfloat16` exists
     wraps_indices = False  # whether `look_up` ignores the bits of an index that lie past the table
     matrix_tile: Tile | None = None  # of `multiply_matrices`, if that exists

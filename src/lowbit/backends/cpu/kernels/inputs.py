@@ -48,34 +48,38 @@ from lowbit.formats import PAD, STEP, Format, padded
 from lowbit.formats.rounding import TINY
 
 NormKind = Literal["rms", "layer"] | None
-InputKind = Literal["float32", "bfloat16", "transformed", "grouped"]
+InputKind = Literal["float32", "bfloat16", "int16", "transformed", "grouped"]
 ROWS_PER_TASK = 8
 GROUPED_WORDS = 3
+# As int16, weights stay below 2**14, and the sizes of a step's inputs add up to at most 2**17. So sums fit int32.
+FIXED_BITS = 14
 QUARTERS = range(0, PAD, LANES)
 
 
 def input_kind(isa: Isa, format: Format) -> InputKind:
     if format.is_integer:
         return "grouped" if format.is_imported else "transformed"
-    return "bfloat16" if format.dtype == torch.bfloat16 and isa.multiplies_bfloat16 else "float32"
+    if format.dtype != torch.bfloat16:
+        return "float32"
+    return "bfloat16" if isa.multiplies_bfloat16 else "int16" if isa.multiplies_pairs else "float32"
 
 
 @dataclass(frozen=True)
 class PreparedRow:
-    """One token's input to a matmul: a cache line of header, the values, and for int8 a few words per step.
+    """One token's input to a matmul: a cache line of header, the values, and for integers a few words per step.
 
-    A transformed row has one scale and one sum, in the header. Its word per step holds the sum of each half of that step as
-    int16, for products that scale a group after multiplying it. A grouped row has `GROUPED_WORDS` per step: the
-    scale, the sum times the scale, and the sum times minus the amount by which the codes exceed their values.
+    A transformed row has one scale and one sum, in the header. Its word per step holds the sum of each half of that
+    step as int16, for products that scale a group after multiplying it. A grouped row has `GROUPED_WORDS` per step: the
+    scale, the sum times the scale, and the sum times minus the amount by which the codes exceed their values. An int16
+    row has a scale for each `PAD` columns.
     """
 
     start: Pointer
 
     @staticmethod
     def stride(kind: InputKind, columns: int) -> int:
-        size, words = {"float32": (4, 0), "bfloat16": (2, 0), "transformed": (1, 1), "grouped": (1, GROUPED_WORDS)}[
-            kind
-        ]
+        size = {"float32": 4, "bfloat16": 2, "int16": 2}.get(kind, 1)
+        words = {"int16": 1, "transformed": 1, "grouped": GROUPED_WORDS}.get(kind, 0)
         return CACHE_LINE + size * columns + padded(4 * words * columns // STEP)
 
     @property
@@ -90,8 +94,8 @@ class PreparedRow:
     def values(self) -> Pointer:
         return self.start + CACHE_LINE
 
-    def terms(self, columns: Value) -> Pointer:
-        return (self.values + columns).view(i32)
+    def terms(self, value_bytes: Value) -> Pointer:
+        return (self.values + value_bytes).view(i32)
 
 
 def _normalised(
@@ -159,6 +163,8 @@ def prepare(
                     (prepared.start + out_stride + offset).prefetch(writes=True)
                 peak = transform_row(load, channel_scales, columns, floats)
                 _round_row(team.isa, floats, peak, columns, prepared)
+            elif kind == "int16":
+                _round_to_int16(load, columns, prepared)
             else:
                 target = floats if kind == "grouped" else prepared.values.view(f32 if kind == "float32" else i16)
                 with loop(0, columns, LANES) as column:
@@ -180,6 +186,14 @@ def _round_row(isa: Isa, transformed: Pointer, peak: Value, columns: Value, out:
         (out.terms(columns) + column // STEP).store(parts.view(i16).shuffle(range(0, 2 * LANES, 8)))
     out.scale.store(step / 8)
     out.sum.store(total(sums.value))
+
+
+def _round_to_int16(load: Callable[[Value], Value], columns: Value, out: PreparedRow) -> None:
+    with loop(0, columns, PAD) as column:
+        x = concatenate([load(column + at) for at in QUARTERS])
+        step = maximum(total(abs(x) * 2.0 ** (FIXED_BITS - 31)), across(maximum, abs(x))[0] / 32767)
+        (out.values.view(i16) + column).store(round_to_int(x * (1 / maximum(step, TINY))).to(i16))
+        out.terms(2 * columns)[column // PAD] = step
 
 
 def _round_groups(floats: Pointer, order: Pointer, columns: Value, out: PreparedRow, code_offset: Value) -> None:

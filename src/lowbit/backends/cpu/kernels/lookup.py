@@ -24,7 +24,7 @@ def lookup(
     out_stride: Int,
 ) -> None:
     """The format does not reorder its columns."""
-    steps = PAD // columns_per_step(format)
+    steps = PAD // columns_per_step(team.isa, format)
     with team.tasks(count[0]) as token:
         row = clamp(ids[token], 0, last_row)
         panel = Panel(team.isa, format, table, row // LANES)

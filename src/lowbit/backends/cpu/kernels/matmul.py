@@ -16,10 +16,9 @@ from lowbit.backends.cpu.jit.language import (
     select,
     stack,
 )
-from lowbit.backends.cpu.kernels.panels import Packed, columns_per_step
-from lowbit.backends.cpu.kernels.products import product_for
+from lowbit.backends.cpu.kernels.panels import Packed
+from lowbit.backends.cpu.kernels.products import FEW_ROWS, product_for
 from lowbit.backends.cpu.kernels.strip import (
-    FEW_ROWS,
     MAX_TILE_ROWS,
     ROWS_PER_TASK,
     STRIP,
@@ -41,7 +40,7 @@ RUN_SUMS = (ROWS_PER_TASK + MAX_TILE_ROWS) * PAD
 def scratch_bytes(isa: Isa, format: Format, columns: int) -> int:
     """The sums between passes, and then a decoded strip."""
     product = product_for(isa, format)
-    decoded = (product.words + product.term_count) * STRIP * CACHE_LINE * columns // columns_per_step(format)
+    decoded = (product.words + product.term_count) * STRIP * CACHE_LINE * columns // product.columns
     return 4 * TOGETHER * RUN_SUMS + product.widens * decoded
 
 
@@ -60,7 +59,7 @@ def matmul(
     """With experts, `matrix.rows` are one expert's, and `runs` is a count and then that many runs of rows."""
     tokens, strips, product = count[0], matrix.rows // PAD, product_for(team.isa, variant.format)
     run_count = runs[0] if variant.has_experts else ceil_div(tokens, ROWS_PER_TASK)
-    pieces, steps = strips * run_count, matrix.width // columns_per_step(variant.format)
+    pieces, steps = strips * run_count, matrix.width // product.columns
     # Taking a task stalls the streams, so a few tokens take several strips at a time.
     together, length = select(tokens <= FEW_ROWS * run_count, pieces // (16 * team.size), 1), steps
     if product.matrix_tile:

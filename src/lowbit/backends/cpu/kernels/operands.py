@@ -36,7 +36,7 @@ class Stored:
 
     product: Product
     panel: Panel
-    ahead: int = 0  # bytes to prefetch in front, if it comes from memory rather than from the cache
+    ahead: int = 0  # bytes to prefetch past the step, if it comes from memory rather than from the cache
     copy: Decoded | None = None  # keeps what is decoded
 
     @property
@@ -44,16 +44,15 @@ class Stored:
         """Of a format that needs no decoding."""
         return Grid(self.panel.words(constant(0))[0][0], LANES)
 
-    def prefetch(self, step: Value, ahead: int = 0) -> None:
-        """That step's bytes, or those that lie so far in front of them."""
-        start = self.panel.stream(step) + ahead
+    def prefetch(self, step: Value) -> None:
         for offset in range(0, self.panel.step_bytes, CACHE_LINE):
-            (start + offset).prefetch()
+            (self.panel.stream(step) + offset).prefetch()
 
     def vectors(self, step: Value) -> Vectors:
-        if self.ahead:
-            self.prefetch(step, self.ahead)
-        for word, vector in self.product.decode(self.panel, step):
+        lines = range(0, self.panel.step_bytes if self.ahead else 0, CACHE_LINE)
+        for turn, (word, vector) in enumerate(self.product.decode(self.panel, step)):
+            for offset in lines[turn :: self.product.words]:
+                (self.panel.stream(step + 1) + (self.ahead + offset)).prefetch()
             if self.copy:
                 self.copy.place(step, word).store(vector)
             yield word, vector

@@ -1,16 +1,21 @@
-"""The formats' decoder, on the panels of `layout.py`. A step is 32 integer codes, or 4 words of floats."""
+"""The formats' decoder, on the panels of `layout.py`. A step is 32 integer codes, or 4 words of floats.
+
+Floats that are multiplied as int16 have longer steps, since each step has a scale.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, reduce
 from typing import NamedTuple
 
 import torch
 
 from lowbit.backends.cpu.isa import Isa
+from lowbit.backends.cpu.jit.arithmetic import ROUNDER, fma, maximum
 from lowbit.backends.cpu.jit.language import LANES, Bytes, Floats, Int, Pointer, Value, constant, f32, i8, i16, i32
+from lowbit.backends.cpu.kernels.inputs import FIXED_BITS, input_kind
 from lowbit.backends.cpu.layout import FIELDS, span_columns, span_offsets
-from lowbit.formats import STEP, Format
+from lowbit.formats import PAD, STEP, Format
 
 FLOAT_WORDS = 4
 LEVEL_WORDS = STEP // 4
@@ -28,7 +33,9 @@ class Packed(NamedTuple):
     width: Int
 
 
-def columns_per_step(format: Format) -> int:
+def columns_per_step(isa: Isa, format: Format) -> int:
+    if input_kind(isa, format) == "int16":
+        return PAD
     return STEP if format.is_integer else FLOAT_WORDS * 32 // format.bits
 
 
@@ -40,12 +47,17 @@ class Panel:
     index: Value
 
     @property
+    def columns(self) -> int:
+        """In a step."""
+        return columns_per_step(self.isa, self.format)
+
+    @property
     def step_bytes(self) -> int:
-        return span_offsets(self.format)["end"] * columns_per_step(self.format) // span_columns(self.format)
+        return span_offsets(self.format)["end"] * self.columns // span_columns(self.format)
 
     def stream(self, step: Value) -> Pointer:
         """How far the panel's bytes have come by that step."""
-        steps = self.matrix.width // columns_per_step(self.format)
+        steps = self.matrix.width // self.columns
         return self.matrix.codes + self.index * (steps * self.step_bytes) + step * self.step_bytes
 
     def _field(self, name: str, step: Value, size: int) -> Pointer:
@@ -55,7 +67,7 @@ class Panel:
 
     def words(self, step: Value) -> list[list[Pointer]]:
         """For each plane, where this step's vectors are."""
-        counts = (columns_per_step(self.format) * bits // 32 for bits in self.format.planes)
+        counts = (self.columns * bits // 32 for bits in self.format.planes)
         starts = ((self._field(name, step, 4 * LANES * count).view(i32), count) for name, count in zip(FIELDS, counts))
         return [[start + word * LANES for word in range(count)] for start, count in starts]
 
@@ -117,6 +129,20 @@ class Panel:
             else:
                 yield 2 * index, self.isa.from_float16(word.to(i16))
                 yield 2 * index + 1, self.isa.from_float16((word >> 16).to(i16))
+
+    def fixed_point(self, step: Value) -> tuple[Vectors, Value]:
+        """Bfloat16 weights as int16, and each row's unit. Those above a 64th of their row's largest stay exact."""
+        sizes = reduce(maximum, (place.load().view(i16) & 0x7FFF for place in self.words(step)[0])).view(i32)
+        leading = (maximum(sizes, sizes << 16) & 0x7F800000).view(f32)  # the largest weight's highest bit
+        inverse, floats = 2.0 ** (FIXED_BITS - 1) / maximum(leading, 2.0**-100), self.floats(step)
+
+        def rounded(weights: Value) -> Value:
+            return fma(weights, inverse, ROUNDER).view(i32)
+
+        pairs = (
+            (index // 2, rounded(even) & 0xFFFF | rounded(odd) << 16) for (index, even), (_, odd) in zip(floats, floats)
+        )
+        return pairs, leading * 2.0 ** (1 - FIXED_BITS)
 
 
 def flip_signs(biased: Value) -> Value:

@@ -1,6 +1,7 @@
 """The inner loop of a matmul: a format's decoder, an instruction set's dot product and a tile's shape, put together."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Protocol
 
 from lowbit.backends.cpu.isa import Isa
@@ -9,8 +10,9 @@ from lowbit.backends.cpu.jit.arithmetic import fma
 from lowbit.backends.cpu.jit.language import LANES, Pointer, Value, Variable, constant, f32, i16, i32, loop, zeros
 from lowbit.backends.cpu.kernels.inputs import GROUPED_WORDS, PreparedRow, input_kind
 from lowbit.backends.cpu.kernels.panels import FLOAT_WORDS, LEVEL_WORDS, Panel, Vectors, columns_per_step, flip_signs
-from lowbit.formats import STEP, Format
+from lowbit.formats import PAD, STEP, Format
 
+FEW_ROWS = 8  # the most that stream
 LONE_ROWS = 2  # up to this many rows, decoding the weights costs more than multiplying them
 
 
@@ -31,6 +33,7 @@ class Product:
 
     def __init__(self, isa: Isa, format: Format) -> None:
         self.isa, self.format, self.tile = isa, format, isa.tile
+        self.columns = columns_per_step(isa, format)
 
     @property
     def matrix_tile(self) -> Tile | None:
@@ -44,7 +47,7 @@ class Product:
 
     @property
     def one_stream_rows(self) -> int:
-        """The most rows that take one panel at a time. Float sums, which keep their order, would wait for each other."""
+        """The most rows that take one panel at a time. A float sum would wait for itself, as it keeps its order."""
         return LONE_ROWS if self.isa.prefers_one_stream and self.format.is_integer else 0
 
     def for_rows(self, rows: int) -> "Product":
@@ -79,8 +82,8 @@ class Product:
     ) -> list[list[Value]]:
         """The sums of each row with each panel. `fetch` runs at each step."""
         sums = [[Variable(zeros(self.element)) for _ in panels] for _ in rows]
-        row_terms = [row.terms(columns) for row in rows]
-        with loop(0, columns // columns_per_step(self.format)) as step:
+        row_terms = [row.terms(columns * (4 * self.words) // self.columns) for row in rows]
+        with loop(0, columns // self.columns) as step:
             fetch(step)
             inputs = [row.values.view(i32) + step * self.words for row in rows]
             partial = [[self.open_step(cell.value, own, step) for cell in line] for line, own in zip(sums, row_terms)]
@@ -197,7 +200,7 @@ class FloatProduct(Product):
 
     def __init__(self, isa: Isa, format: Format) -> None:
         super().__init__(isa, format)
-        self.words = columns_per_step(format)
+        self.words = self.columns
 
     def decode(self, panel: Panel, step: Value) -> Vectors:
         return panel.floats(step)
@@ -218,7 +221,31 @@ class Bfloat16Product(Product):
         return self.isa.dot_bfloat16(partial, weights, inputs)
 
 
+class Int16Product(StepProduct):
+    """Bfloat16 weights and float inputs, both rounded to int16 a step at a time: twice the rate of float32."""
+
+    element, words, term_count, matrix_tile, widens = f32, PAD // 2, 1, None, True
+    one_stream_rows = FEW_ROWS  # one panel's decoding fills the registers
+
+    def __init__(self, isa: Isa, format: Format) -> None:
+        super().__init__(isa, format)
+        self._fixed_point = cache(Panel.fixed_point)
+
+    def decode(self, panel: Panel, step: Value) -> Vectors:
+        return self._fixed_point(panel, step)[0]
+
+    def decode_terms(self, panel: Panel, step: Value) -> list[Value]:
+        return [self._fixed_point(panel, step)[1]]
+
+    def dot(self, partial: Value, weights: Value, inputs: Value) -> Value:
+        return self.isa.dot_pairs(partial, weights, inputs)
+
+    def close_step(self, sums: Value, partial: Value, terms: list[Value], row_terms: Pointer, step: Value) -> Value:
+        return fma(partial.to(f32), terms[0].view(f32) * row_terms.view(f32)[step], sums)
+
+
 def product_for(isa: Isa, format: Format) -> Product:
-    kinds = {"float32": FloatProduct, "bfloat16": Bfloat16Product, "grouped": GroupedProduct, "transformed": Product}
+    kinds = {"float32": FloatProduct, "bfloat16": Bfloat16Product, "int16": Int16Product}
+    kinds |= {"grouped": GroupedProduct, "transformed": Product}
     in_pairs = isa.multiplies_nibbles and format.has_group_bytes and format.span <= 16 and format.group_size == STEP
     return (NibbleProduct if in_pairs else kinds[input_kind(isa, format)])(isa, format)

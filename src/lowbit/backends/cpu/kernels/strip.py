@@ -31,13 +31,12 @@ from lowbit.backends.cpu.jit.language import (
 )
 from lowbit.backends.cpu.kernels.inputs import PreparedRow
 from lowbit.backends.cpu.kernels.operands import Decoded, Stored
-from lowbit.backends.cpu.kernels.panels import Packed, Panel, columns_per_step
-from lowbit.backends.cpu.kernels.products import Product
+from lowbit.backends.cpu.kernels.panels import Packed, Panel
+from lowbit.backends.cpu.kernels.products import FEW_ROWS, Product
 from lowbit.backends.operations import Activation
 from lowbit.formats import PAD, Format
 
 STRIP = PAD // LANES  # panels
-FEW_ROWS = 8  # the most that stream
 FIRST_ROWS = 4  # of a tile that decodes, which needs registers for that
 ROWS_PER_TASK = 256  # these meet every strip before the next rows start, and so stay in the cache
 MAX_TILE_ROWS = 32  # tiles read, and ignore, up to this many rows past the input's end
@@ -126,7 +125,7 @@ class Strip:
 
     @property
     def steps(self) -> Value:
-        return self.matrix.width // columns_per_step(self.variant.format)
+        return self.matrix.width // self.product.columns
 
     def row(self, token: Value) -> PreparedRow:
         return PreparedRow(self.x + token * self.x_stride)
