@@ -19,6 +19,7 @@ SMOL |= {"num_hidden_layers": 30, "vocab_size": 49152, "max_position_embeddings"
 ODD = {"hidden_size": 1000, "intermediate_size": 2731, "num_attention_heads": 10, "num_key_value_heads": 5}
 ODD |= {"num_hidden_layers": 6, "vocab_size": 150_001, "tie_word_embeddings": True}
 SMALL = {"hidden_size": 512, "num_attention_heads": 8, "num_hidden_layers": 12, "vocab_size": 32000}
+EXPERTS = SMALL | {"num_hidden_layers": 6, "intermediate_size": 512, "num_local_experts": 32}
 
 
 def ids(model, rows, length):
@@ -61,6 +62,7 @@ MODELS = [
     ("Llama 135M, not quantized", CAUSAL, "llama", SMOL, None, batches(1, 24) | forwards((1, 700))),
     ("Odd widths, 150,001 words", CAUSAL, "llama", ODD, "sym_int4", batches(1, 5) | forwards((1, 700)) | MODES),
     ("BLOOM (general tier)", CAUSAL, "bloom", SMALL, "sym_int4", batches(1, 24) | forwards((1, 700))),
+    ("gpt-oss (general tier)", CAUSAL, "gpt_oss", EXPERTS, "sym_int4", batches(1, 24) | forwards((1, 700))),
     ("BERT", transformers.AutoModel, "bert", {}, "sym_int4", forwards((1, 7), (3, 33), (24, 128))),
     ("T5", transformers.AutoModelForSeq2SeqLM, "t5", {"decoder_start_token_id": 0}, "sym_int4", batches(1, 5)),
 ]

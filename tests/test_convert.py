@@ -12,6 +12,7 @@ from tiny import VOCABULARY, build, converted, error, fallbacks, prompt
 from torch import nn
 
 import lowbit
+from lowbit.hf.shortcuts import FusedNorm
 from lowbit.transformers import AutoModelForCausalLM
 
 
@@ -25,7 +26,28 @@ def test_other_architectures_run_on_the_general_tier(kind):
     assert model.generate(ids, max_new_tokens=3, min_new_tokens=3).shape == (2, 15)
     assert type(model).__name__ in summary.reason
     assert "float32" not in summary.layers.values()
+    assert kind == "mamba" or not any(getattr(module, "was_read_whole", False) for module in model.modules())
     assert not any("experts" in name and parameter.ndim == 3 for name, parameter in model.named_parameters())
+
+
+@pytest.mark.parametrize(("kind", "is_fused"), [("llama", True), ("gemma2", False), ("cohere", False)])
+def test_only_plain_rms_norms_are_fused(kind, is_fused):
+    (model, twin), x = converted(kind), torch.randn(2, 3, 1) * torch.randn(build(kind).config.hidden_size) + 1
+    assert isinstance(model.model.norm, FusedNorm) == is_fused and not isinstance(twin.model.norm, FusedNorm)
+    for dtype in (torch.float32, torch.float16):
+        result, expected = model.model.norm(x.to(dtype)), twin.model.norm(x.to(dtype))
+        assert result.dtype == expected.dtype and error(result, expected) < 1e-6
+
+
+def test_half_precision_patches_give_torch_s_result():
+    stock, x = nn.Sequential(nn.Conv2d(3, 64, 4, 4), nn.Linear(2, 64)), torch.randn(2, 3, 8, 8).half()
+    result = lowbit.optimize_model(copy.deepcopy(stock)).half()[0](x)
+    assert result.dtype == x.dtype and error(result, stock.half()[0](x)) < 1e-3
+
+
+def test_the_general_tier_can_be_compiled():
+    model, ids = converted("bloom", num_hidden_layers=1)[0], prompt(1, 5)
+    assert error(torch.compile(model, backend="eager")(ids).logits, model(ids).logits) < 1e-6
 
 
 def test_an_encoder_decoder_and_a_classifier():

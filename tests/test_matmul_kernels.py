@@ -13,6 +13,8 @@ from lowbit import formats
 from lowbit.backends.cpu.kernels.inputs import input_kind
 from lowbit.backends.operations import Linear
 from lowbit.backends.reference import ACTIVATIONS
+from lowbit.hf.packed import PackedWeight, Storage
+from lowbit.hf.view import WeightView
 
 pytestmark = pytest.mark.parametrize("backend", NAMES, indirect=True)
 each_format = each([*OWN, *IMPORTED])
@@ -162,3 +164,15 @@ def test_products_of_layers_of_one_shape_keep_their_own_weights_and_biases(backe
         result = backend.product(matrices[matrix])(x, bias if has_bias else None)
         expected = x.float() @ formats.dequantize(backend.unpack(matrices[matrix])).T + bias * has_bias
         assert result.dtype == x.dtype and result.is_contiguous() and error(result.float(), expected) < 0.02
+
+
+@each(["sym_int4", "bf16"])
+@pytest.mark.parametrize("choices", [1, 40])
+def test_each_row_meets_its_own_expert(backend, format, choices):
+    matrix = quantized(backend, format, *torch.randn(3, 70, 100))
+    stack = PackedWeight(Storage(matrix, backend), None, torch.float32)
+    for flipped in (False, False, True):
+        x, experts = torch.randn(choices, 1, 100).to(backend.device), torch.randint(-3, 3, (choices,))
+        chosen = WeightView(stack, flipped)[experts.to(backend.device)]
+        result = torch.bmm(x, chosen) if flipped else torch.bmm(chosen, x.mT).mT
+        assert error(result, x @ stack.dequantize()[experts].mT) < 0.02 and not stack.was_read_whole

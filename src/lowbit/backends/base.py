@@ -43,7 +43,7 @@ class Product:
     """`F.linear` by a matrix of one part, for the general tier."""
 
     def __init__(self, backend: "Backend", matrix: Matrix) -> None:
-        self.backend, self.linear, (self.rows,) = backend, Linear(matrix), matrix.parts
+        self.backend, self.linear, self.rows = backend, Linear(matrix), matrix.parts[0]
 
     def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
         """[..., columns], not empty, to [..., rows] of the same type on the same device."""
@@ -70,6 +70,10 @@ class Backend(ABC):
 
     def product(self, matrix: Matrix) -> Product:
         return Product(self, matrix)
+
+    def expert_product(self, matrix: Matrix) -> Callable[[Tensor, Tensor], Tensor] | None:
+        """Multiplies each row of [choices, columns] by the part that an index names, if there is a kernel for that."""
+        return None
 
     def measure_limits(self) -> Limits | None:
         """What the hardware allows, if this backend can tell."""

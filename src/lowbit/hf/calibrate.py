@@ -17,6 +17,7 @@ from lowbit.formats import Format, transform
 from lowbit.hf import residency, samples
 from lowbit.hf.packed import PackedWeight, Storage, install, uninstall
 from lowbit.hf.targets import Target
+from lowbit.hf.view import multiply_in_turn
 
 JOBS_PER_TRIM = 16
 
@@ -94,6 +95,9 @@ class Pending:
                 return y if bias is None else y + bias
             self._reached(self._job)
         return self._job.results[self._part].multiply(x, expert, bias)
+
+    def multiply_chosen(self, x: Tensor, experts: Tensor) -> Tensor:
+        return multiply_in_turn(self, x, experts)
 
     def lookup(self, ids: Tensor) -> Tensor:
         if self._job.results:

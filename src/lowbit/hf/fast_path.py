@@ -128,7 +128,7 @@ def _record(stack: Any, head: nn.Module | None, stock_forward: Callable) -> Engi
     embedding = stack.get_input_embeddings()
     is_plain = type(embedding) is nn.Embedding or type(embedding).__name__.endswith("TextScaledWordEmbedding")
     table = packed(embedding) if is_plain else None
-    output = packed(head) if type(head) is nn.Linear else None
+    output = packed(head) if head is not None and getattr(head, "stock_class", type(head)) is nn.Linear else None
     if output and output.storage.backend is backend:
         is_inside = table is not None and table.storage.backend is backend and output.shape[0] <= table.shape[0]
         decoder = replace(

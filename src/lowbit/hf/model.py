@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from transformers import GenerationMixin, PreTrainedModel
 
-from lowbit.hf import families, generate, tables, towers
+from lowbit.hf import families, generate, shortcuts, tables, towers
 from lowbit.hf.checkpoint.save import save
 from lowbit.hf.families import Unsupported
 from lowbit.hf.fast_path import FastPath
@@ -99,6 +99,7 @@ def adopt(model: nn.Module, conversion: Conversion) -> None:
     for layer in list(towers.layers(model)) if conversion.fast_path else ():
         layer.lowbit_fast_path = towers.TowerPath()
         mix_in(layer, FastTowerLayer)
+    shortcuts.add_to(model)
     for base, mixin in (
         (nn.Module, LowBitModule),
         (PreTrainedModel, LowBitPreTrainedModel),

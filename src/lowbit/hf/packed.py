@@ -6,13 +6,15 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from lowbit import backends, formats
 from lowbit.backends import Backend
 from lowbit.formats import Matrix
-from lowbit.hf.view import Source, WeightView
+from lowbit.hf.view import Source, WeightView, multiply_in_turn
 
 SUFFIX = "_packed"  # of the child module that stands beside a converted parameter's view
+EXPERTS = "lowbit"  # our name among transformers' implementations of experts
 
 
 class Storage:
@@ -22,6 +24,7 @@ class Storage:
         self.matrix, self.backend = matrix, backend
         self.parts = [matrix.part(index) for index in range(len(matrix.parts))]
         self.products = [backend.product(part) for part in self.parts]
+        self.expert_product = backend.expert_product(matrix)
 
     @staticmethod
     def of(portable: Matrix, device: torch.device) -> "Storage":
@@ -76,6 +79,11 @@ class PackedWeight(nn.Module):
         if not x.numel():
             return x.new_empty((*x.shape[:-1], self.shape[-2]))
         return self.storage.products[self.part_indices[expert]](x, bias)
+
+    def multiply_chosen(self, x: Tensor, experts: Tensor) -> Tensor:
+        if self.storage.expert_product and x.numel() and not (torch.is_grad_enabled() and x.requires_grad):
+            return self.storage.expert_product(x, experts)
+        return multiply_in_turn(self, x, experts)
 
     def lookup(self, ids: Tensor) -> Tensor:
         if self.format.reorders:  # which no table does
@@ -185,7 +193,7 @@ def install(owner: nn.Module, name: str, source: Source, flipped: bool) -> None:
     owner._parameters.pop(name, None)
     vars(owner)[name] = WeightView(source, flipped)
     if len(source.shape) == 3 and hasattr(owner, "config"):
-        owner.config._experts_implementation = "eager"  # type: ignore[union-attr]  # one matmul per expert
+        owner.config._experts_implementation = EXPERTS  # type: ignore[union-attr]
     if isinstance(source, PackedWeight):
         owner.add_module(name + SUFFIX, source)
 
@@ -193,6 +201,8 @@ def install(owner: nn.Module, name: str, source: Source, flipped: bool) -> None:
 def uninstall(owner: nn.Module, name: str, parameter: nn.Parameter) -> None:
     owner._modules.pop(name + SUFFIX, None)
     vars(owner).pop(name, None)
+    if parameter.ndim == 3 and hasattr(owner, "config"):
+        owner.config._experts_implementation = "eager"  # type: ignore[union-attr]
     owner._parameters[name] = parameter
     for other in [key for key in owner._parameters if key != name]:  # the weight comes first, as it did
         owner._parameters[other] = owner._parameters.pop(other)
@@ -209,6 +219,16 @@ def views(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, WeightView]]:
 def packed(module: nn.Module, name: str = "weight") -> PackedWeight | None:
     source = getattr(vars(module).get(name), "source", None)
     return source if isinstance(source, PackedWeight) else None
+
+
+def _run_experts(experts: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """Transformers' batched form indexes the stacks by each choice. That copies float weights, but not packed ones."""
+    if packed(experts, "gate_up_proj" if experts.has_gate else "up_proj") and packed(experts, "down_proj"):
+        return ALL_EXPERTS_FUNCTIONS["batched_mm"](experts, *args, **kwargs)
+    return type(experts).forward.__wrapped__(experts, *args, **kwargs)
+
+
+ALL_EXPERTS_FUNCTIONS.register(EXPERTS, _run_experts)
 
 
 def packed_bytes(model: nn.Module) -> int:

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from lowbit.backends.base import Backend, Limits, Product, Program, Step
 from lowbit.backends.gpu import launch
-from lowbit.backends.gpu.product import GpuProduct
+from lowbit.backends.gpu.product import ExpertProduct, GpuProduct, Lookup
 from lowbit.backends.gpu.program import GpuProgram
+from lowbit.backends.gpu.replay import Lane
 from lowbit.backends.gpu.target import Target
 from lowbit.backends.operations import CacheShape, Linear
 from lowbit.formats import Format, Matrix
@@ -25,8 +26,9 @@ class GpuBackend(Backend):
         super().__init__(device)
         self.target = target or Target.of(device)
         self.name = f"gpu ({self.target.name})"
+        self.has_others = torch.accelerator.device_count() > 1  # devices, one of which may be the current one
         self.replays: dict[tuple, dict] = {}  # by the shape and format of a layer
-        self._arrivals: dict[int, Tensor] = {}
+        self.lanes: dict[int, Lane] = {}  # by stream
 
     def selected(self) -> AbstractContextManager:
         """Triton launches on the current device."""
@@ -55,14 +57,12 @@ class GpuBackend(Backend):
     def product(self, matrix: Matrix) -> Product:
         return GpuProduct(self, matrix)
 
-    def arrivals(self, stream: int) -> Tensor:
-        if stream not in self._arrivals:
-            self._arrivals.setdefault(stream, launch.new_arrivals(self.device))
-        return self._arrivals[stream]
+    def expert_product(self, matrix: Matrix) -> Callable[[Tensor, Tensor], Tensor] | None:
+        return ExpertProduct(self, matrix)
 
     def lookup(self, table: Matrix, ids: Tensor) -> Tensor:
-        with self.selected():
-            return launch.lookup(self.target, table, ids.long().contiguous())[:, : table.columns]
+        rows = Lookup(self, table)(ids.long(), None)
+        return rows if table.columns == table.width else rows[:, : table.columns]
 
     def record(self, step: Step, width: int, cache: CacheShape, max_tokens: int = 512) -> Program:
         return GpuProgram(self, step, width)

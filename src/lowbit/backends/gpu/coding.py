@@ -72,6 +72,15 @@ class Heads(NamedTuple):
     record_size: int  # elements of one head of a block
 
 
+class Raw(NamedTuple):
+    """For a matmul that prepares its own input."""
+
+    x: Any
+    channel_scales: Any
+    order: Any
+    counters: Any
+
+
 class Packed(NamedTuple):
     codes: Any
     high_codes: Any

@@ -43,7 +43,7 @@ class GpuProgram(Program):
         )
         self._arrivals = launch.new_arrivals(backend.device)
         self._graphs: dict[Shape, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
-        needs = Needs()
+        needs = Needs(backend.target)
         step(needs)
         self._run_tokens = needs.run_tokens
         self._inputs = torch.zeros(
@@ -141,13 +141,16 @@ class Needs:
 
     input_shape: tuple[int, ...] = ()
     input_dtype = torch.int64
-    run_tokens = launch.RUN_ROWS
+    run_tokens = SIZES[-1]
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
 
     def embeddings(self, width: int) -> None:
         self.input_shape, self.input_dtype = (width,), torch.float32
 
     def attention(self, qkv: None, attention: Attention, layer: int) -> None:
-        self.run_tokens = min(self.run_tokens, launch.run_tokens(attention))
+        self.run_tokens = min(self.run_tokens, launch.run_tokens(attention, self._target))
 
     def _ignore(self, *args: object, **kwargs: object) -> object:
         return self

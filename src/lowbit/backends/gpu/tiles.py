@@ -1,4 +1,4 @@
-"""The tile shapes of the matmuls.
+"""The tile shapes of the matmuls and of attention.
 
 Triton 3.6 has given wrong sums for some shapes without any error, so there is a short table and no autotuning.
 tests/test_gpu_tiles.py checks each entry on a real card.
@@ -18,6 +18,12 @@ class RowTile(NamedTuple):
     rows: int
     units: int
     warps: int
+
+
+class AttentionTile(NamedTuple):
+    rows: int
+    warps: int
+    stages: int
 
 
 class Tile(NamedTuple):
@@ -66,8 +72,8 @@ def for_one_token(matrix: Matrix, rows: int, target: Target) -> RowTile:
     """A few units a thread, and fewer when the rows take many waves of programs."""
     units = _units(matrix)
     warps = min(16, max(2, units // 64))
-    bits = matrix.format.bits
-    loads = 4 if (rows > 128 * target.processors and bits >= 4) or bits == 6 else 8
+    bits, has_waves = matrix.format.bits, rows > 128 * target.processors
+    loads = 4 if (not matrix.format.table if bits == 6 else has_waves and bits >= 4) else 8
     return RowTile(PAD if target.is_interpreted else min(16, max(2, loads * 32 * warps // units)), units, warps)
 
 
@@ -91,6 +97,13 @@ def for_experts(matrix: Matrix, tokens_each: int, target: Target) -> Tile:
     table = table_for(matrix.format, target)
     tile = next((tile for tile in table if tokens_each < tile.tokens), table[-1])
     return fitted(tile._replace(splits=1), matrix.part(0))
+
+
+def for_attention(head_dim: int, target: Target) -> AttentionTile:
+    """For long steps."""
+    if target.is_hopper:
+        return AttentionTile(128, 8, 2) if head_dim > 128 else AttentionTile(64, 4, 3)
+    return AttentionTile(64, 4, 2 if head_dim <= 64 else 1)
 
 
 def fitted(tile: Tile, matrix: Matrix) -> Tile:

@@ -70,7 +70,7 @@ def _queries(qkv_ptr, turns_ptr, norm_ptr, eps, token, head, HEADS: tl.constexpr
 
 @triton.jit
 def _rounded(x):
-    scale = tl.max(step_of(x.to(tl.float32), 127.0))
+    scale = step_of(x.to(tl.float32), 127.0)[:, None]
     return (x * (1 / scale) + ROUNDER).to(tl.int32, bitcast=True).to(tl.int8), scale
 
 
@@ -87,7 +87,7 @@ def _write(record_at, slot, x, HEADS: tl.constexpr):
     channel = tl.arange(0, HEADS.width)[None, :]
     if HEADS.cache_bits == 8:
         x, scale = _rounded(x)
-        tl.store(_scales_at(record_at, HEADS) + slot % BLOCK_SIZE, scale)
+        tl.store(_scales_at(record_at, HEADS) + slot % BLOCK_SIZE + tl.zeros(scale.shape, tl.int32), scale)
     tl.store(record_at + slot % BLOCK_SIZE * HEADS.head_dim + channel, x, channel < HEADS.head_dim)
 
 
@@ -113,11 +113,17 @@ def _read_block(keys_at, filled, HEADS: tl.constexpr):
 
 
 @triton.jit
-def _add_block(queries, keys, values, block, visible, window, scale, peak, mass, sums, CAP: tl.constexpr):
-    """The online softmax, in base 2."""
+def _sees(block, visible, window):
     slot = block * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)[None, :]
+    return (slot < visible) & (slot >= visible - window)
+
+
+@triton.jit
+def _add_block(queries, keys, values, sees, scale, peak, mass, sums, CAP: tl.constexpr):
+    """The online softmax, in base 2. Without `sees`, each row sees the whole block."""
     scores = capped(tl.dot(queries, tl.trans(keys)) * scale, CAP)
-    scores = tl.where((slot < visible) & (slot >= visible - window), scores, 2 * LOWEST)
+    if sees is not None:
+        scores = tl.where(sees, scores, 2 * LOWEST)
     higher = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
     weights, keep = tl.exp2(scores - higher), tl.exp2(peak - higher)
     return higher, mass * keep + tl.sum(weights, 1, keep_dims=True), tl.dot(weights.to(tl.float16), values, sums * keep)
@@ -126,19 +132,20 @@ def _add_block(queries, keys, values, block, visible, window, scale, peak, mass,
 @triton.jit(do_not_specialize=["layer"])
 def store(
     qkv_ptr, turns_ptr, key_norm_ptr, eps, slots_ptr, tables_ptr, layer, query_norm_ptr, queries_ptr,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr, OVERLAP: tl.constexpr,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, COUNT: tl.constexpr, ROWS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """Put one token's key and value for one head in its slot, and perhaps its queries, ready for use, in `queries`."""
+    """Put `COUNT` of a token's keys and values in its slot, and perhaps their queries, ready for use, in `queries`."""
     let_next_start(OVERLAP)
-    token, head = tl.program_id(0), tl.program_id(1)
+    token, first = tl.program_id(0), tl.program_id(1) * COUNT
     slot, table = tl.load(slots_ptr + token), tl.load(tables_ptr + token)
     wait_for_earlier(OVERLAP)
     if queries_ptr is not None:
-        member = tl.minimum(tl.arange(0, ROWS)[:, None], GROUP - 1)
-        queries = _queries(qkv_ptr, turns_ptr, query_norm_ptr, eps, token, head * GROUP + member, HEADS)
-        place = (token * HEADS.kv_heads + head) * GROUP + member
+        query_head = first * GROUP + tl.minimum(tl.arange(0, ROWS)[:, None], COUNT * GROUP - 1)
+        queries = _queries(qkv_ptr, turns_ptr, query_norm_ptr, eps, token, query_head, HEADS)
+        place = token * (HEADS.kv_heads * GROUP) + query_head
         tl.store(queries_ptr + place * HEADS.width + tl.arange(0, HEADS.width)[None, :], queries)
     if slot >= 0:
+        head = first + tl.arange(0, COUNT)[:, None]
         keys_at = _keys_at(table, slot // BLOCK_SIZE, 2 * layer * HEADS.kv_heads + head, HEADS)
         key, value = _entry(qkv_ptr, turns_ptr, key_norm_ptr, eps, token, head, HEADS)
         _write_entry(keys_at, slot, key, value, HEADS)
@@ -163,9 +170,8 @@ def attend(
     row, channel = tl.arange(0, ROWS)[:, None], tl.arange(0, HEADS.width)[None, :]
     live, token = first + row // GROUP < stop, tl.minimum(first + row // GROUP, stop - 1)
     newest = tl.load(visible_ptr + stop - 1, first < stop, 0).to(tl.int32)
-    first_block = (
-        tl.maximum(tl.load(visible_ptr + first, first < stop, 0).to(tl.int32) - window, 0) // BLOCK_SIZE + split
-    )
+    oldest = tl.load(visible_ptr + first, first < stop, 0).to(tl.int32)
+    first_block = tl.maximum(oldest - window, 0) // BLOCK_SIZE + split
     blocks, record = tl.cdiv(newest, BLOCK_SIZE), 2 * layer * HEADS.kv_heads + head
     if first_block >= blocks:
         wait_for_earlier(OVERLAP)
@@ -193,18 +199,22 @@ def attend(
             whole_keys, whole_values = tl.where(is_own, own_key, keys), tl.where(is_own, own_value, values)
             keys_at = _keys_at(table, tl.minimum(block + SPLITS, blocks - 1), record, HEADS)
             keys, values = _read_block(keys_at, newest - (block + SPLITS) * BLOCK_SIZE, HEADS)
-            peak, mass, sums = _add_block(
-                queries, whole_keys, whole_values, block, visible, window, scale, peak, mass, sums, HEADS.cap
-            )
+            sees = _sees(block, visible, window)
+            peak, mass, sums = _add_block(queries, whole_keys, whole_values, sees, scale, peak, mass, sums, HEADS.cap)
         if (own >= 0) & (split == 0):
             _write_entry(own_keys_at, own, key, value, HEADS)
     else:
-        for block in range(first_block, blocks, SPLITS):
-            keys_at = _keys_at(table, block, record, HEADS)
-            keys, values = _read_block(keys_at, newest - block * BLOCK_SIZE, HEADS)
-            peak, mass, sums = _add_block(
-                queries, keys, values, block, visible, window, scale, peak, mass, sums, HEADS.cap
-            )
+        first_whole, wholes = tl.cdiv(tl.maximum(newest - window, 0), BLOCK_SIZE), 0
+        if SPLITS == 1:  # blocks that every row sees whole need no masks
+            wholes = tl.maximum(oldest // BLOCK_SIZE - first_whole, 0)
+            for block in range(first_whole, first_whole + wholes):
+                keys, values = _read_block(_keys_at(table, block, record, HEADS), BLOCK_SIZE, HEADS)
+                peak, mass, sums = _add_block(queries, keys, values, None, scale, peak, mass, sums, HEADS.cap)
+        for edge in range(first_block, blocks - wholes, SPLITS):
+            block = edge + tl.where(edge < first_whole, 0, wholes)
+            keys, values = _read_block(_keys_at(table, block, record, HEADS), newest - block * BLOCK_SIZE, HEADS)
+            sees = _sees(block, visible, window)
+            peak, mass, sums = _add_block(queries, keys, values, sees, scale, peak, mass, sums, HEADS.cap)
 
     if SPLITS > 1:
         partial = (token * (HEADS.kv_heads * GROUP) + query_head) * SPLITS + split

@@ -29,12 +29,51 @@ def prepare(
     WIDTH: tl.constexpr, COLUMNS: tl.constexpr, SIZE: tl.constexpr, HALVED: tl.constexpr,
     STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr, ADDS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """One token a program, as `out_ptr`'s type and one scale. Int8 without the transform has a scale per step.
+    """One token a program."""
+    let_next_start(OVERLAP)
+    _prepare_token(
+        tl.program_id(0), x_ptr, weight_ptr, bias_ptr, channel_scales_ptr, order_ptr, out_ptr, scales_ptr, eps,
+        WIDTH, COLUMNS, SIZE, HALVED, STRIDE, OUT_STRIDE, ADDS, OVERLAP,
+    )  # fmt: skip
+
+
+@triton.jit
+def prepare_together(
+    raw, out_ptr, scales_ptr, tokens, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, SIZE: tl.constexpr,
+    HALVED: tl.constexpr,
+):  # fmt: skip
+    """Within a matmul, to save a launch. Its programs claim tokens, and then wait until all are done.
+
+    A program only waits for those that are running, so their order is free. The last one clears the counters.
+    """
+    claimed, done, passed = raw.counters, raw.counters + 1, raw.counters + 2
+    token = tl.atomic_add(claimed, 1, sem="relaxed")
+    while token < tokens:
+        _prepare_token(
+            token, raw.x, None, None, raw.channel_scales, raw.order, out_ptr, scales_ptr, 0.0,
+            WIDTH, COLUMNS, SIZE, HALVED, WIDTH, COLUMNS, False, False,
+        )  # fmt: skip
+        tl.debug_barrier()
+        tl.atomic_add(done, 1, sem="release")
+        token = tl.atomic_add(claimed, 1, sem="relaxed")
+    finished = tl.atomic_add(done, 0, sem="acquire")
+    while finished < tokens:
+        finished = tl.atomic_add(done, 0, sem="acquire")
+    if tl.atomic_add(passed, 1) == tl.num_programs(0) * tl.num_programs(1) - 1:
+        tl.store(raw.counters + tl.arange(0, 4), 0)
+
+
+@triton.jit
+def _prepare_token(
+    token, x_ptr, weight_ptr, bias_ptr, channel_scales_ptr, order_ptr, out_ptr, scales_ptr, eps,
+    WIDTH: tl.constexpr, COLUMNS: tl.constexpr, SIZE: tl.constexpr, HALVED: tl.constexpr,
+    STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr, ADDS: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """As `out_ptr`'s type and one scale. Int8 without the transform has a scale per step.
 
     When `HALVED`, the first 16 inputs of each step fill the first half of the row, and the others the second.
     """
-    let_next_start(OVERLAP)
-    token, column = tl.program_id(0).to(tl.int64), tl.arange(0, SIZE)
+    token, column = token.to(tl.int64), tl.arange(0, SIZE)
     inside = column < COLUMNS
     source = column if order_ptr is None else tl.load(order_ptr + column, inside, COLUMNS)
     weight = None if weight_ptr is None else tl.load(weight_ptr + source, inside, 0.0)

@@ -3,6 +3,7 @@
 Our own integer formats' sums are exact and both kernels end the same way, so a token's result does not depend on the
 kernel. With experts, `rows` are one expert's. A choice is one of a token's experts, and has a row of output.
 `FAN` choices share a row of input. A unit is what `decode.load_units` reads of one row.
+With `RAW`, the input has yet to be prepared from `raw`; it holds that one's width, and a power of two for a padded row.
 """
 
 import triton
@@ -18,6 +19,7 @@ from lowbit.backends.gpu.kernels.decode import (
     own,
     scale_and_base,
 )
+from lowbit.backends.gpu.kernels.inputs import prepare_together
 from lowbit.backends.gpu.kernels.primitives import (
     activate,
     as_bytes,
@@ -82,14 +84,14 @@ def _dot_words(weights, x, PTX: tl.constexpr):
 
 @triton.jit
 def one_token(
-    x_ptr, token_scales_ptr, matrix, bias_ptr, out_ptr, rows, chosen_ptr,
-    COLUMNS: tl.constexpr, CODING: tl.constexpr, ENDING: tl.constexpr,
+    x_ptr, token_scales_ptr, raw, matrix, bias_ptr, out_ptr, rows, chosen_ptr,
+    COLUMNS: tl.constexpr, CODING: tl.constexpr, ENDING: tl.constexpr, RAW: tl.constexpr,
     OUT_STRIDE: tl.constexpr, FAN: tl.constexpr, ROWS: tl.constexpr, UNITS: tl.constexpr, PTX: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """A program holds `ROWS` whole rows in registers, and has asked for all of them before its input is ready.
 
-    Integer codes and inputs come as int32 words, and float weights as themselves. An imported format's input has a
+    Integer codes come as int32 words, and float weights as themselves. An imported format's input has a
     scale per step.
     """
     let_next_start(OVERLAP)
@@ -113,6 +115,10 @@ def one_token(
     row_scales = _row_scales(matrix.row_scales, row)
     wait_for_earlier(OVERLAP)
     bias = _bias(bias_ptr, row, ENDING.width)  # on the general tier, the caller may just have computed it
+    if RAW is not None:
+        prepare_together(raw, x_ptr, token_scales_ptr, 1, RAW[0], COLUMNS, RAW[1], BITS < 8)
+    if BITS <= 8:
+        x_ptr = x_ptr.to(tl.pointer_type(tl.int32))
 
     x_at = x_ptr + choice // FAN * (COLUMNS // 4 if BITS <= 8 else COLUMNS) + unit * PARTS + part
     x = tl.load(x_at, inside, 0)
@@ -197,8 +203,8 @@ def _weights(words, scales, offsets, HALF: tl.constexpr, CODING: tl.constexpr, P
 
 @triton.jit(do_not_specialize=["tokens"])
 def many_tokens(
-    x_ptr, token_scales_ptr, matrix, bias_ptr, out_ptr, rows, lists_ptr, partials_ptr, arrivals_ptr, tokens,
-    COLUMNS: tl.constexpr, CODING: tl.constexpr, ENDING: tl.constexpr,
+    x_ptr, token_scales_ptr, raw, matrix, bias_ptr, out_ptr, rows, lists_ptr, partials_ptr, arrivals_ptr, tokens,
+    COLUMNS: tl.constexpr, CODING: tl.constexpr, ENDING: tl.constexpr, RAW: tl.constexpr,
     OUT_STRIDE: tl.constexpr, FAN: tl.constexpr, ROWS: tl.constexpr, TOKENS: tl.constexpr, DEPTH: tl.constexpr,
     SPLITS: tl.constexpr, WEIGHTS_LEFT: tl.constexpr, PRECISION: tl.constexpr, PTX: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
@@ -212,6 +218,8 @@ def many_tokens(
     tile, first = tl.program_id(0) // token_tiles, tl.program_id(0) % token_tiles * TOKENS
     row, token = _tile_rows(tile, rows, ROWS, ENDING.gated), first + tl.arange(0, TOKENS)
     wait_for_earlier(OVERLAP)
+    if RAW is not None:
+        prepare_together(raw, x_ptr, token_scales_ptr, tokens, RAW[0], COLUMNS, RAW[1], CODING.bits < 8)
     if lists_ptr is not None:
         list_at = lists_ptr + tl.program_id(2) * (tokens + 1)
         count = tl.load(list_at)

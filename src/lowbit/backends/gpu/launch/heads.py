@@ -8,6 +8,7 @@ from torch import Tensor
 from triton import next_power_of_2
 
 from lowbit.backends.base import record_size
+from lowbit.backends.gpu import tiles
 from lowbit.backends.gpu.coding import Heads
 from lowbit.backends.gpu.kernels import attention as attention_kernels
 from lowbit.backends.gpu.kernels import inputs
@@ -17,7 +18,6 @@ from lowbit.formats import padded
 
 SPLIT_TOKENS = 64  # up to this many tokens, attention splits each one's context
 SPLITS = 16
-RUN_ROWS = 64
 
 
 class BatchTensors(NamedTuple):
@@ -31,8 +31,8 @@ class BatchTensors(NamedTuple):
     runs: Tensor
 
 
-def run_tokens(attention: Attention) -> int:
-    return max(1, RUN_ROWS // (attention.heads // attention.kv_heads))
+def run_tokens(attention: Attention, target: Target) -> int:
+    return max(1, tiles.for_attention(attention.head_dim, target).rows // (attention.heads // attention.kv_heads))
 
 
 def attention(
@@ -63,23 +63,23 @@ def attention(
         cache_bits=attention.cache_bits,
         record_size=record_size(head_dim, attention.cache_bits),
     )
-    layout: dict = {
-        "HEADS": shape,
-        "enable_fp_fusion": False,  # so that a key is the same whichever kernel stores it
-    }
     # With many rows a program, attention has no registers to spare for turning its queries.
     ready = qkv.new_empty((tokens, heads, width), dtype=torch.float16) if tokens > SPLIT_TOKENS else None
-    keys, layout["GROUP"] = (*keys, query_norm and query_norm.weight, ready), group
+    keys, layout = (*keys, query_norm and query_norm.weight, ready), {"HEADS": shape, "GROUP": group}
+    unfused = {"enable_fp_fusion": False}  # so that a key is the same whichever kernel stores it
     if tokens > 1:
-        target.launcher(attention_kernels.store, tokens, attention.kv_heads)(
-            *keys, ROWS=next_power_of_2(group), num_warps=1, **layout
-        )
+        count = 1 if ready is None or group > 1 else math.gcd(attention.kv_heads, 1024 // width)
+        target.launcher(attention_kernels.store, tokens, attention.kv_heads // count)(
+            *keys, COUNT=count, ROWS=next_power_of_2(count * group), num_warps=max(1, count * width // 256),
+            **layout, **unfused,
+        )  # fmt: skip
     queries = (batch.visible, batch.runs, window, attention.scale * math.log2(math.e))
     layout |= {"OUT_STRIDE": out.shape[1], "STORES": tokens == 1}
     if tokens > SPLIT_TOKENS:
+        tile = tiles.for_attention(head_dim, target)
         target.launcher(attention_kernels.attend, len(batch.runs) - 1, attention.kv_heads)(
-            *keys, *queries, out, None, ROWS=next_power_of_2(run_tokens(attention) * group), SPLITS=1,
-            num_warps=4, num_stages=2 if target.is_hopper or width <= 64 else 1, **layout,
+            *keys, *queries, out, None, ROWS=next_power_of_2(run_tokens(attention, target) * group), SPLITS=1,
+            num_warps=tile.warps, num_stages=tile.stages, **layout,
         )  # fmt: skip
         return out
     sums, totals = qkv.new_empty((tokens, heads, SPLITS, width)), qkv.new_empty((tokens, heads, SPLITS, 2))
@@ -93,6 +93,7 @@ def attention(
         num_warps=4,
         num_stages=1,
         **layout,
+        **unfused,
     )
     target.launcher(attention_kernels.merge, tokens, heads)(
         sums, totals, batch.visible, window, out,

@@ -1,5 +1,6 @@
 """Linear layers and experts."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from triton import cdiv, next_power_of_2
 
 from lowbit import formats
 from lowbit.backends.gpu import tiles
-from lowbit.backends.gpu.coding import Ending, coding_of, packed
+from lowbit.backends.gpu.coding import Ending, Raw, coding_of, packed
 from lowbit.backends.gpu.kernels import decode, matmul
 from lowbit.backends.gpu.kernels import experts as expert_kernels
 from lowbit.backends.gpu.launch.rows import normalise
@@ -19,13 +20,14 @@ from lowbit.formats import STEP, Matrix
 
 MANY_TOKENS = 256  # from here on, a matmul's time goes on multiplying rather than on reading weights
 WIDENED_BYTES = 256 << 20
+OWN_INPUT_WIDTH, OWN_INPUTS = 4096, 12 << 20  # bound the input that a matmul may prepare itself
 
 
 class Choices(NamedTuple):
     """Which experts a step's tokens go to."""
 
     tokens: int
-    chosen: Tensor  # int32 [tokens * experts per token]
+    chosen: Tensor  # [tokens * experts per token]
     lists: Tensor | None  # int32 [experts, 1 + tokens]: a count, and then that many indices into `chosen`
 
 
@@ -45,10 +47,12 @@ def linear(
     arrivals: Tensor | None = None,
     choices: Choices | None = None,
     bias: Tensor | None = None,
+    counters: Tensor | None = None,
 ) -> None:
     """With `choices`, the matrix's parts are experts, and `out` has a row for each choice.
 
     `x` and `out` may lack their padding. A `bias` of any float type, as long as a row of `out`, replaces the layer's.
+    Given `counters` of its own, a small matmul prepares its input itself: that is slower, but saves Python a launch.
     """
     matrix, tokens = linear.matrix, choices.tokens if choices else len(x)
     is_large = tokens >= MANY_TOKENS and not choices
@@ -57,25 +61,30 @@ def linear(
     format = matrix.format
     is_one = tokens == 1 and tiles.holds_rows(matrix)
     kind = format.dtype or (torch.float16 if format.is_imported and not is_one else torch.int8)
-    prepared, scales = x, None
+    prepared, scales, raw = x, None, None
     if is_one or norm or kind != torch.bfloat16 or x.dtype != kind or x.shape[1] != matrix.width:
         scale_count = len(x) * (matrix.width // STEP if format.is_imported and is_one else 1)
         prepared, scales = (
             x.new_empty((len(x), matrix.width), dtype=kind),
             x.new_empty(scale_count, dtype=torch.float32),
         )
-        normalise(target, x, norm, prepared, scales, matrix)
-    if is_large and target.ptx and kind == torch.bfloat16 and _by_library(target, prepared, linear, out, add):
+        if counters is not None and not norm and matrix.width <= OWN_INPUT_WIDTH and prepared.numel() <= OWN_INPUTS:
+            raw = Raw(x, matrix.channel_scales, matrix.order, counters)
+        else:
+            normalise(target, x, norm, prepared, scales, matrix)
+    is_plain = is_large and target.ptx and kind == torch.bfloat16 and not raw and bias is None
+    if is_plain and _by_library(target, prepared, linear, out, add):
         return
 
     experts = len(matrix.parts) if choices else 1
     rows, parallel = matrix.rows // experts, len(out) // tokens
-    terms = (scales, packed(matrix, by_words=is_one), linear.bias if bias is None else bias, out, rows)
+    terms = (prepared, scales, raw, packed(matrix, by_words=is_one), linear.bias if bias is None else bias, out, rows)
     ragged = out.shape[1] if out.shape[1] < linear.width // experts else None
     common = {
         "COLUMNS": matrix.width,
         "CODING": coding_of(format),
         "ENDING": Ending(linear.scale, linear.cap, linear.activation, linear.gated, add, ragged),
+        "RAW": raw and (x.shape[1], next_power_of_2(matrix.width)),
         "OUT_STRIDE": out.stride(0),
         "FAN": len(out) // len(x),
         "PTX": target.ptx,
@@ -84,7 +93,7 @@ def linear(
     if is_one:
         shape = tiles.for_one_token(matrix, rows * parallel, target)
         target.launcher(matmul.one_token, rows // shape.rows, parallel)(
-            prepared.view(format.dtype or torch.int32), *terms, choices and choices.chosen,
+            *terms, choices and choices.chosen,
             ROWS=shape.rows, UNITS=shape.units, num_warps=shape.warps, **common,
         )  # fmt: skip
         return
@@ -101,7 +110,7 @@ def linear(
     precision = "tf32x3" if target.ptx and format.bits == 32 else "ieee"
     widens = target.is_interpreted and format.dtype == torch.bfloat16
     target.launcher(matmul.many_tokens, count, tile.splits, experts)(
-        prepared, *terms, choices and choices.lists, partials, arrivals if tile.splits > 1 else None, tokens,
+        *terms, choices and choices.lists, partials, arrivals if tile.splits > 1 else None, tokens,
         ROWS=tile.rows, TOKENS=tile.tokens, DEPTH=tile.depth, SPLITS=tile.splits,
         WEIGHTS_LEFT=tile.weights_left, PRECISION="widened" if widens else precision,
         num_warps=tile.warps, num_stages=tile.stages, **common,
@@ -130,10 +139,12 @@ def _by_library(target: Target, x: Tensor, linear: Linear, out: Tensor, add: boo
         return False
     if out.dtype != (torch.float32 if add else x.dtype) or out.shape[1] != linear.width or not out.is_contiguous():
         return False
+    if add and bias is not None:
+        normalise(target, bias.expand_as(out), None, out, add=True)
     if target.only_compiles:
         return True
     if add:
-        torch.addmm(out if bias is None else out.add_(bias), x, weights, out_dtype=out.dtype, out=out)
+        torch.addmm(out, x, weights, out_dtype=out.dtype, out=out)
     elif bias is None:
         torch.mm(x, weights, out=out)
     elif is_fused:
@@ -141,6 +152,18 @@ def _by_library(target: Target, x: Tensor, linear: Linear, out: Tensor, add: boo
     else:
         torch.addmm(bias.to(x.dtype), x, weights, out=out)
     return True
+
+
+def list_choices(
+    target: Target, chosen: Tensor, tokens: int, stacks: Sequence[Matrix], visible: Tensor | None = None
+) -> Choices:
+    if tokens == 1 and all(map(tiles.holds_rows, stacks)):
+        return Choices(tokens, chosen, None)
+    lists = chosen.new_empty((len(stacks[0].parts), tokens + 1), dtype=torch.int32)
+    target.launcher(expert_kernels.list_choices, len(lists))(
+        chosen, visible, lists, tokens, TOP_K=len(chosen) // tokens, RUN=512
+    )
+    return Choices(tokens, chosen, lists)
 
 
 def mixture(
@@ -153,17 +176,14 @@ def mixture(
     visible: Tensor | None,
 ) -> None:
     """Add to `x`. Tokens whose `visible` is zero are padding."""
-    tokens, top_k, size, lists = len(x), mixture.top_k, next_power_of_2(mixture.experts), None
+    tokens, top_k, size = len(x), mixture.top_k, next_power_of_2(mixture.experts)
     chosen, weights = x.new_empty(tokens * top_k, dtype=torch.int32), x.new_empty(tokens * top_k)
     target.launcher(expert_kernels.choose, tokens)(
         logits, chosen, weights,
         STRIDE=logits.shape[1], EXPERTS=mixture.experts, SIZE=size, TOP_K=top_k, RENORMALISES=mixture.renormalises,
         num_warps=4,
     )  # fmt: skip
-    if tokens > 1 or not all(tiles.holds_rows(part.matrix) for part in (mixture.up, mixture.down)):
-        lists = chosen.new_empty((mixture.experts, tokens + 1))
-        target.launcher(expert_kernels.list_choices, len(lists))(chosen, visible, lists, tokens, TOP_K=top_k, RUN=512)
-    choices = Choices(tokens, chosen, lists)
+    choices = list_choices(target, chosen, tokens, (mixture.up.matrix, mixture.down.matrix), visible)
     hidden, results = (x.new_empty((len(chosen), width)) for width in (mixture.down.matrix.width, x.shape[1]))
     linear(target, x, mixture.up, norm, hidden, choices=choices)
     linear(target, hidden, mixture.down, None, results, choices=choices)
