@@ -1,5 +1,7 @@
 """Converted models on a real card."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import transformers
@@ -55,6 +57,26 @@ def test_a_layer_of_llama_3_8b_with_a_long_context(low_bit, most):
         expected = lowbit.dequantize(model)(ids).logits
     for piece, wanted in zip(ids.split(sizes, 1), expected.split(sizes, 1)):
         assert error(model(piece, **with_cache(cache)).logits, wanted) < most
+
+
+def test_a_narrow_model_s_long_steps_with_a_window():
+    model = lowbit.optimize_model(build("mistral", sliding_window=700, max_position_embeddings=8192).cuda(), "fp16")
+    ids = prompt(1, 6000).cuda()
+    with torch.no_grad():
+        assert error(model(ids).logits, lowbit.dequantize(model)(ids).logits) < 5e-3 and not fallbacks(model)
+
+
+def test_threads_and_streams_share_the_general_tier():
+    model, ids = converted("bloom")[0].cuda(), [prompt(1, length).cuda() for length in (1, 7, 7, 90)]
+    expected = [model(row).logits for row in ids]
+    torch.cuda.synchronize()
+
+    def repeat(index):
+        with torch.cuda.stream(torch.cuda.Stream() if index % 2 else None):
+            return all(torch.equal(model(ids[index]).logits, expected[index]) for _ in range(50))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(repeat, range(4)))
 
 
 def test_batched_decoding_and_drafts_give_a_row_s_own_logits():
@@ -113,7 +135,8 @@ def test_a_model_spread_over_devices_runs_on_the_general_tier(spread, tmp_path):
 def test_experts_run_on_the_general_tier_too():
     model = lowbit.optimize_model(build("mixtral", num_local_experts=2, intermediate_size=40).cuda())
     ids = prompt(2, 40).cuda()
-    assert error(model(ids).logits, lowbit.dequantize(model)(ids).logits) < 0.06
+    for _ in range(2):  # the second call is a replay
+        assert error(model(ids).logits, lowbit.dequantize(model)(ids).logits) < 0.06
 
 
 def test_a_move_that_does_not_fit_leaves_the_model_working():
