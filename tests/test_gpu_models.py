@@ -40,7 +40,7 @@ def test_padded_prefill_and_decode_match_the_twin(kind, low_bit, most):
     assert lowbit.report(model).backend.startswith("gpu") and lowbit.report(model).fast_path and not fallbacks(model)
 
 
-@pytest.mark.parametrize(("low_bit", "most"), [("sym_int4", 0.05), ("sym_int8", 0.05), ("bf16", 0.02)])
+@pytest.mark.parametrize(("low_bit", "most"), [("sym_int4", 0.05), ("fp6", 0.05), ("sym_int8", 0.05), ("bf16", 0.02)])
 def test_a_layer_of_llama_3_8b_with_a_long_context(low_bit, most):
     shape = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
     config = transformers.LlamaConfig(

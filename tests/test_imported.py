@@ -1,12 +1,15 @@
 """GPTQ, AWQ, compressed-tensors and fp8 folders."""
 
 import json
+from types import SimpleNamespace
 
 import numpy
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 from tiny import build, error, fallbacks, prompt
+from transformers.integrations import finegrained_fp8
 
 import lowbit
 from lowbit.hf.imported import keep
@@ -145,6 +148,20 @@ def test_compressed_tensors_as_its_own_library_writes_them(layout, weights, expe
 
     settings = library.QuantizationConfig(config_groups={"all": scheme}, format=layout).model_dump(mode="json")
     check(tmp_path, write(tmp_path, settings, pack), expected)
+
+
+def test_fp8_as_transformers_own_quantizer_writes_it(tmp_path):
+    settings = {"quant_method": "fp8", "weight_block_size": [32, 32]}
+    quantizer = SimpleNamespace(quantization_config=transformers.FineGrainedFP8Config(weight_block_size=(32, 32)))
+
+    def pack(weight):
+        tensors = finegrained_fp8.Fp8Quantize(quantizer).convert({"layer.weight": [weight]})
+        assert tensors["layer.weight"].dtype == torch.float8_e4m3fn
+        return {name.removeprefix("layer."): tensor for name, tensor in tensors.items()}, weight
+
+    source = write(tmp_path, settings, pack)
+    twin = lowbit.dequantize(AutoModelForCausalLM.from_pretrained(tmp_path)).state_dict()
+    assert max(error(twin[name], weight) for name, weight in source.state_dict().items()) < 0.03
 
 
 @pytest.mark.parametrize(

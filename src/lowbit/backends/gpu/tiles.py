@@ -72,8 +72,8 @@ def for_one_token(matrix: Matrix, rows: int, target: Target) -> RowTile:
     """A few units a thread, and fewer when the rows take many waves of programs."""
     units = _units(matrix)
     warps = min(16, max(2, units // 64))
-    bits, has_waves = matrix.format.bits, rows > 128 * target.processors
-    loads = 4 if (not matrix.format.table if bits == 6 else has_waves and bits >= 4) else 8
+    bits = matrix.format.bits
+    loads = 4 if bits >= 4 and rows > (512 if bits in (5, 6) else 128) * target.processors else 8
     return RowTile(PAD if target.is_interpreted else min(16, max(2, loads * 32 * warps // units)), units, warps)
 
 
