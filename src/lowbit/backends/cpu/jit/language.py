@@ -200,8 +200,13 @@ class Pointer:
     def load(self, lanes: int | None = LANES) -> Value:
         return Value(current.get().load(self.llvm, typ=vector(self.element, lanes), align=1))
 
-    def store(self, value: Value) -> None:
-        current.get().store(value.llvm, self.llvm, align=1)
+    def store(self, value: Value, mask: Value | None = None) -> None:
+        """With a mask, the other lanes' memory is not touched."""
+        if mask is None:
+            current.get().store(value.llvm, self.llvm, align=1)
+        else:
+            name = f"llvm.masked.store.v{value.lanes}{value.element.intrinsic_name}.p0"
+            call(name, void, value, self, constant(1, i32), mask)
 
     def __getitem__(self, index: Value | int) -> Value:
         """One element, or one for each lane of a vector of indices."""

@@ -31,7 +31,7 @@ from lowbit.formats import PAD, Format
 
 RUN_WORDS = 3  # of an entry in a list of runs: its first row, its end, and its expert
 TOGETHER = 4  # the most strips in a task
-# A matrix unit outruns the last-level cache. So it takes long rows this many words at a time, and those meet all of a
+# Many tokens outrun the last-level cache. So they take long rows this many words at a time, and those meet all of a
 # task's strips while they are in the core's own cache.
 PASS_WORDS = 512
 RUN_SUMS = (ROWS_PER_TASK + MAX_TILE_ROWS) * PAD
@@ -61,11 +61,11 @@ def matmul(
     run_count = runs[0] if variant.has_experts else ceil_div(tokens, ROWS_PER_TASK)
     pieces, steps = strips * run_count, matrix.width // product.columns
     # Taking a task stalls the streams, so a few tokens take several strips at a time.
-    together, length = select(tokens <= FEW_ROWS * run_count, pieces // (16 * team.size), 1), steps
-    if product.matrix_tile:
-        in_passes = (steps * product.words > 2 * PASS_WORDS) & (tokens > 2 * MAX_TILE_ROWS * run_count)
-        together = select(in_passes, pieces // (2 * team.size), together)
-        length = select(in_passes, constant(PASS_WORDS // product.words), steps)
+    together = select(tokens <= FEW_ROWS * run_count, pieces // (16 * team.size), 1)
+    many, tasks_each = (2 * MAX_TILE_ROWS, 2) if product.matrix_tile else (FEW_ROWS, 16)
+    in_passes = (steps * product.words > 2 * PASS_WORDS) & (tokens > many * run_count)
+    together = select(in_passes, pieces // (tasks_each * team.size), together)
+    length = select(in_passes, constant(PASS_WORDS // product.words), steps)
     together, sums = clamp(together, 1, TOGETHER), team.scratch.view(product.element)
     with (
         team.tasks(ceil_div(pieces, together)) as taken,
@@ -81,10 +81,8 @@ def matmul(
         is_spread = (stop - first > product.one_stream_rows) & (stop - first <= FEW_ROWS)
         indices = _panel_indices(task % strips, strips, is_spread, variant.gated)
         scratch = (sums + TOGETHER * RUN_SUMS).view(i32)
-        strip = Strip(scratch, variant, product, matrix, expert * strips * STRIP, indices, x, x_stride, out)
-        strip.run(
-            first, stop, Pass(turn * length, minimum((turn + 1) * length, steps), sums + task % together * RUN_SUMS)
-        )
+        current = Pass(turn * length, minimum((turn + 1) * length, steps), sums + task % together * RUN_SUMS, first)
+        Strip(scratch, variant, product, matrix, expert * strips * STRIP, indices, x, x_stride, out, current).run(stop)
 
 
 def _panel_indices(strip: Value, strips: Value, is_spread: Value, gated: bool) -> Pointer:

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import chain
 from typing import Protocol
 
 from lowbit.backends.cpu.isa import Isa
-from lowbit.backends.cpu.isa.generic import Tile
+from lowbit.backends.cpu.isa.generic import Grid, Tile
 from lowbit.backends.cpu.jit.arithmetic import fma
-from lowbit.backends.cpu.jit.language import LANES, Pointer, Value, Variable, constant, f32, i16, i32, loop, zeros
+from lowbit.backends.cpu.jit.language import LANES, Pointer, Value, Variable, constant, f32, i16, i32, loop, when, zeros
 from lowbit.backends.cpu.kernels.inputs import GROUPED_WORDS, PreparedRow, input_kind
 from lowbit.backends.cpu.kernels.panels import FLOAT_WORDS, LEVEL_WORDS, Panel, Vectors, columns_per_step, flip_signs
 from lowbit.formats import PAD, STEP, Format
@@ -78,12 +79,22 @@ class Product:
         return sums - row.sum[0] * self.isa.weight_bias
 
     def multiply(
-        self, rows: Sequence[PreparedRow], panels: Sequence[Operands], columns: Value, fetch: Callable[[Value], None]
-    ) -> list[list[Value]]:
-        """The sums of each row with each panel. `fetch` runs at each step."""
+        self,
+        rows: Sequence[PreparedRow],
+        panels: Sequence[Operands],
+        columns: Value,
+        steps: tuple[Value, Value],
+        out: Grid,
+        fetch: Callable[[Value], None],
+    ) -> None:
+        """Carry the sums of each row with each panel through those steps. `fetch` runs at each."""
+        places = [[out.row(at) + slot * LANES for slot in range(len(panels))] for at in range(len(rows))]
         sums = [[Variable(zeros(self.element)) for _ in panels] for _ in rows]
+        with when(steps[0] > 0):
+            for cell, place in zip(chain(*sums), chain(*places)):
+                cell.value = place.load()
         row_terms = [row.terms(columns * (4 * self.words) // self.columns) for row in rows]
-        with loop(0, columns // self.columns) as step:
+        with loop(*steps) as step:
             fetch(step)
             inputs = [row.values.view(i32) + step * self.words for row in rows]
             partial = [[self.open_step(cell.value, own, step) for cell in line] for line, own in zip(sums, row_terms)]
@@ -91,11 +102,12 @@ class Product:
                 for line, words in zip(partial, inputs):
                     x = words[weights[0][0]].splat()
                     line[:] = [self.dot(cell, vector, x) for cell, (_, vector) in zip(line, weights)]
-                self.isa.pin([cell for line in partial for cell in line])
+                    self.isa.pin(line)
             for index, terms in enumerate(panel.terms(step) for panel in panels):
                 for cells, line, own in zip(sums, partial, row_terms):
                     cells[index].value = self.close_step(cells[index].value, line[index], terms, own, step)
-        return [[cell.value for cell in line] for line in sums]
+        for cell, place in zip(chain(*sums), chain(*places)):
+            place.store(cell.value)
 
 
 class StepProduct(Product):
@@ -196,7 +208,11 @@ def code_offset(isa: Isa, format: Format) -> int:
 class FloatProduct(Product):
     """Each sum runs through the columns in order, so it does not depend on the tile."""
 
-    element, matrix_tile, widens = f32, None, False
+    element, matrix_tile = f32, None
+
+    @property
+    def widens(self) -> bool:
+        return self.format.bits < 32
 
     def __init__(self, isa: Isa, format: Format) -> None:
         super().__init__(isa, format)
@@ -206,7 +222,7 @@ class FloatProduct(Product):
         return panel.floats(step)
 
     def dot(self, partial: Value, weights: Value, inputs: Value) -> Value:
-        return fma(weights, inputs.view(f32), partial)
+        return fma(weights.view(f32), inputs.view(f32), partial)
 
 
 class Bfloat16Product(Product):

@@ -11,7 +11,6 @@ from typing import Literal, NamedTuple
 from lowbit.backends.cpu.isa.generic import Grid, Tile
 from lowbit.backends.cpu.jit.arithmetic import ACTIVATIONS, capped, minimum
 from lowbit.backends.cpu.jit.language import (
-    CACHE_LINE,
     LANES,
     Float,
     Floats,
@@ -22,7 +21,6 @@ from lowbit.backends.cpu.jit.language import (
     concatenate,
     constant,
     f32,
-    i1,
     i32,
     loop,
     select,
@@ -63,11 +61,12 @@ class Output(NamedTuple):
 
 
 class Pass(NamedTuple):
-    """The steps that a matrix unit takes now, and where the run's sums wait for the next pass."""
+    """The steps that are taken now, and where the sums wait for the next pass, from the run's first token on."""
 
     first: Value
     stop: Value
     sums: Pointer
+    first_token: Value
 
 
 Slots = list[Value | int]  # places in the strip
@@ -88,23 +87,26 @@ class Strip:
     x: Pointer
     x_stride: Value
     out: Output
+    current: Pass
 
-    def run(self, first: Value, stop: Value, current: Pass) -> None:
-        tokens, product, fewest = stop - first, self.product, 0
+    def run(self, stop: Value) -> None:
+        """Up to that token."""
+        first, product, fewest = self.current.first_token, self.product, 0
+        tokens = stop - first
         # A matrix unit adds floats in its own order, so it takes all counts, lest a token's result depend on the count.
         if product.matrix_tile and product.element != i32:
-            self.on_matrix_unit(first, stop, current)
+            self.on_matrix_unit(first, stop)
             return
         for height in (1, 2, 4, FEW_ROWS):
             if height <= self.registers:
                 most = FEW_ROWS if 2 * height > self.registers else height
-                with when((tokens > fewest) & (tokens <= most) & current.first.equals(0)):
+                with when((tokens > fewest) & (tokens <= most)):
                     kind: Source = "one stream" if height <= product.one_stream_rows else "streams"
                     replace(self, product=product.for_rows(height)).in_registers(first, stop, height, kind)
                 fewest = most
         with when(tokens > FEW_ROWS):
             if product.matrix_tile:
-                self.on_matrix_unit(first, stop, current)
+                self.on_matrix_unit(first, stop)
             else:
                 self.many_in_registers(first, stop)
 
@@ -123,10 +125,6 @@ class Strip:
         """The vectors of sums that fit."""
         return self.product.tile.rows * self.product.tile.vectors
 
-    @property
-    def steps(self) -> Value:
-        return self.matrix.width // self.product.columns
-
     def row(self, token: Value) -> PreparedRow:
         return PreparedRow(self.x + token * self.x_stride)
 
@@ -136,8 +134,9 @@ class Strip:
 
     def decoded(self, slot: Value | int) -> Decoded:
         panels = (self.product.matrix_tile or self.product.tile)[1]
-        size = self.steps * ((self.product.words + self.product.term_count) * panels * LANES)
-        return Decoded(self.product, self.scratch + size * (slot // panels) + slot % panels * LANES, panels)
+        steps = (self.current.stop - self.current.first) * (slot // panels) - self.current.first
+        size = (self.product.words + self.product.term_count) * panels * LANES
+        return Decoded(self.product, self.scratch + (steps * size + slot % panels * LANES), panels)
 
     def operands(self, slot: Value | int, kind: Source) -> Stored | Decoded:
         if kind in AHEAD:
@@ -157,26 +156,16 @@ class Strip:
 
         def tile(token: Value, slots: Slots, sums: Grid) -> None:
             def fetch(step: Value) -> None:
-                if kind not in (
-                    "one stream",
-                    "streams",
-                ):  # one step's share of the next tile's rows, which lie side by side
-                    share = height * self.product.words * 4
-                    for offset in range(0, share, CACHE_LINE):
-                        (self.row(token + height).start + step * share + offset).prefetch()
                 if kind == "fetching":
                     self.prefetch_next(token // height + slots[0] // width, step)
 
             rows, panels = [self.row(token + at) for at in range(height)], [self.operands(slot, kind) for slot in slots]
-            for at, line in enumerate(self.product.multiply(rows, panels, self.matrix.width, fetch)):
-                for place, cell in enumerate(line):
-                    (sums.row(at) + place * LANES).store(cell)
+            self.product.multiply(rows, panels, self.matrix.width, self.current[:2], sums, fetch)
 
-        sums = stack(self.product.element, height * PAD)
-        self.tiles(first, stop, Tile(height, width), tile, lambda _: sums, constant(1, i1))
+        self.tiles(first, stop, Tile(height, width), tile)
 
-    def on_matrix_unit(self, first: Value, stop: Value, current: Pass) -> None:
-        isa, product = self.product.isa, self.product
+    def on_matrix_unit(self, first: Value, stop: Value) -> None:
+        isa, product, current = self.product.isa, self.product, self.current
         assert product.matrix_tile
         if product.widens:
             panels = [self.operands(slot, "decoding") for slot in range(STRIP)]
@@ -184,34 +173,24 @@ class Strip:
                 for panel in panels:
                     list(panel.vectors(step))
         start, words = current.first * product.words, (current.stop - current.first) * product.words
-        resumes, ends = current.first > 0, current.stop.equals(self.steps)
 
         def tile(token: Value, slots: Slots, sums: Grid) -> None:
             x = Grid(self.row(token).values.view(i32) + start, self.x_stride // 4)
             grids = [self.operands(slot, "cached").grid for slot in slots]
-            isa.multiply_matrices(x, [Grid(grid.row(start), grid.stride) for grid in grids], words, sums, resumes)
-
-        def sums_of(token: Value) -> Pointer:
-            return current.sums + select(resumes | ends.equals(0), token - first, 0) * PAD
+            isa.multiply_matrices(x, [Grid(grid.row(start), grid.stride) for grid in grids], words, sums, start > 0)
 
         with isa.matrix_unit():
-            self.tiles(first, stop, product.matrix_tile, tile, sums_of, ends)
+            self.tiles(first, stop, product.matrix_tile, tile)
 
-    def tiles(
-        self,
-        first: Value,
-        stop: Value,
-        shape: Tile,
-        tile: Callable[[Value, Slots, Grid], None],
-        sums_of: Callable[[Value], Pointer],
-        ends: Value,
-    ) -> None:
-        """Tokens `first` to `stop`. `tile` writes their sums with some of the panels, which are whole if it `ends`."""
-        height, width = shape
+    def tiles(self, first: Value, stop: Value, shape: Tile, tile: Callable[[Value, Slots, Grid], None]) -> None:
+        """Tokens `first` to `stop`. `tile` brings their sums with some of the panels up to the end of this pass."""
+        (height, width), current = shape, self.current
+        ends = current.stop.equals(self.matrix.width // self.product.columns)
         for slot in range(STRIP):
             (self.matrix.row_scales + (self.first_panel + self.indices[slot]) * LANES).prefetch()
         with loop(first, stop, height) as token:
-            count, sums = select(ends, minimum(stop - token, height), 0), sums_of(token)
+            count = select(ends, minimum(stop - token, height), 0)
+            sums = current.sums + select((current.first > 0) | ends.equals(0), token - current.first_token, 0) * PAD
             with loop(token, token + count) as soon:
                 for slot in range(STRIP // 2 if self.variant.gated else STRIP):
                     (self.out.data + soon * self.out.stride + self.indices[slot] * LANES).prefetch(writes=True)
@@ -253,7 +232,7 @@ class Strip:
         with when(is_inside.equals(0)):
             spare = stack(f32, PAD)
             spare.store(concatenate([result.value for result in results]))
-            with loop(0, len(results) * LANES) as cell:
-                column = self.indices[cell // LANES] * LANES + cell % LANES
-                with when(column < self.out.width):
-                    self.out.data[token * self.out.stride + column] = spare[cell]
+            with loop(0, len(results)) as place:
+                start = self.indices[place] * LANES
+                inside = constant(range(LANES), i32) < (self.out.width - start).to(i32)
+                (self.out.data + token * self.out.stride + start).store((spare + place * LANES).load(), inside)
