@@ -4,19 +4,23 @@ import importlib.util
 from functools import cache
 
 import torch
+from emulated_amx import EmulatedAmx
 
 from lowbit.backends.cpu import CpuBackend, isa
 from lowbit.backends.reference import ReferenceBackend
 
 HAS_CARD = torch.cuda.is_available()
 GPU_NAMES = (["gpu"] * HAS_CARD + ["gpu_portable"]) if importlib.util.find_spec("triton") else []
-NAMES = [*isa.supported(), *GPU_NAMES]
+EMULATED = ["emulated_amx"] if isa.supported()[0] == "avx512_bf16" else []
+NAMES = [*isa.supported(), *EMULATED, *GPU_NAMES]
 
 
 @cache
 def backend_named(name):
     if name in isa.ISAS:
         return CpuBackend(isa.ISAS[name])
+    if name in EMULATED:
+        return CpuBackend(EmulatedAmx())
     from lowbit.backends.gpu import GpuBackend
     from lowbit.backends.gpu.target import Target
 

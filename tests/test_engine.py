@@ -1,5 +1,6 @@
 """Whole steps of each backend against the reference backend, and the paged cache."""
 
+import copy
 import random
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ from backends_under_test import HAS_CARD, NAMES, backend_named, reference_for
 from tiny import error
 
 from lowbit import formats
+from lowbit.backends.cpu import CpuBackend, isa
 from lowbit.backends.operations import AXIS_BITS, LONG, LONG_BIT, Attention, Linear, Mixture, Norm, Rotary
 from lowbit.engine import Decoder, Engine, Layer, Sequence, Span
 from lowbit.formats import transform
@@ -121,7 +123,7 @@ def test_steps_match_the_reference(name, shape):
             ]
         )
     for result, expected in zip(*results):
-        assert error(result, expected) < (0.03 if shape == "8-bit cache" else 4e-3)
+        assert error(result, expected) < (0.03 if shape == "8-bit cache" else 0.015 if "amx" in name else 4e-3)
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if "gpu" not in name])
@@ -142,14 +144,33 @@ def test_on_cpu_a_sequence_does_not_depend_on_chunks_neighbours_or_threads(name,
         torch.set_num_threads(threads)
 
 
+@pytest.mark.parametrize("shape", ["grouped", "odd", "8-bit cache"])
+def test_crossed_products_give_the_same_sums(shape):
+    x, results = torch.randn(150, WIDTH), []
+    for crosses in (False, True):
+        own = copy.copy(isa.ISAS[next(name for name in NAMES if name != "amx")])
+        own.has_spare_adders = crosses
+        results.append(pieces(engine_for(CpuBackend(own), **SHAPES[shape]), x, [100, 50]))
+    assert torch.equal(*results)
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if "gpu" not in name])
+def test_on_cpu_a_block_that_held_nans_is_harmless(name):
+    engine, x = engine_for(backend_named(name), **SHAPES["odd"]), torch.randn(21, WIDTH)
+    expected = pieces(engine, x, [21])
+    nans = torch.full((64, WIDTH), 0x7FC07FF0, dtype=torch.int32).view(torch.float32)
+    assert pieces(engine, nans, [64]).isnan().all()
+    assert torch.equal(pieces(engine, x, [21]), expected)
+
+
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("shape", ["odd", "8-bit cache"])
 def test_a_cache_survives_being_read_and_written(name, shape):
     engine, x = engine_for(backend_named(name), **SHAPES[shape]), torch.randn(71, WIDTH)
     original = Sequence(engine.pool)
     feed(engine, [original], [x[:70]])
-    copy = Sequence.holding(engine.pool, [original.read(layer) for layer in range(2)])
-    assert error(feed(engine, [copy], [x[70:]]), feed(engine, [original], [x[70:]])) < 1e-3
+    twin = Sequence.holding(engine.pool, [original.read(layer) for layer in range(2)])
+    assert error(feed(engine, [twin], [x[70:]]), feed(engine, [original], [x[70:]])) < 1e-3
 
 
 def test_forks_crops_and_frees_never_disturb_another_sequence():

@@ -112,6 +112,7 @@ class Attention:
     cap: float | None = None  # of the scaled scores, as in `Linear`
     interleaved: bool = False  # each head's query, key and value lie together
     cache_bits: int = 16
+    only_kept: bool = False  # no result is read but those of the batch's `kept` tokens
 
     @property
     def head_stride(self) -> int:

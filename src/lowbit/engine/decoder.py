@@ -1,6 +1,6 @@
 """A decoder stack as frozen data, and its step, written once for every backend."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from torch import Tensor
@@ -54,11 +54,11 @@ class Layer:
             and end <= sum(linear.width for linear in self.projections)
         )
 
-    def attend(self, ops: Operations[Rows], x: Rows, index: int) -> Rows:
+    def attend(self, ops: Operations[Rows], x: Rows, index: int, only_kept: bool) -> Rows:
         qkv = ops.joined(x, self.projections, self.attention_norm)
         for start, norm in zip((0, self.attention.key_column), self.projection_norms):
             qkv = ops.norm_columns(qkv, start, norm)
-        return ops.attention(qkv, self.attention, index)
+        return ops.attention(qkv, replace(self.attention, only_kept=True) if only_kept else self.attention, index)
 
     def finish(self, ops: Operations[Rows], x: Rows, attended: Rows) -> Rows:
         def add(x: Rows, y: Rows, linear: Linear, norm: Norm | None) -> Rows:
@@ -147,8 +147,9 @@ class Decoder:
         if self.position_table is not None:
             x = ops.add_positions(x, self.position_table)
         for index, layer in enumerate(self.layers):
-            attended = layer.attend(ops, x, index)
-            if index == len(self.layers) - 1:  # the other tokens have now left all that is needed of them in the cache
+            is_last = index == len(self.layers) - 1
+            attended = layer.attend(ops, x, index, only_kept=is_last)
+            if is_last:  # the other tokens have now left all that is needed of them in the cache
                 x, attended = ops.keep(x), ops.keep(attended)
             x = layer.finish(ops, x, attended)
         return x

@@ -99,14 +99,17 @@ class CpuBackend(Backend):
     def argmax(self, logits: Tensor) -> Tensor:
         return torch.from_numpy(logits.numpy().argmax(-1))  # torch's argmax is not vectorised
 
+    def _record(self, cache: CacheShape) -> Record:
+        return Record.on(self.isa, cache.head_dim, cache.bits)
+
     def new_block(self, cache: CacheShape) -> Tensor:
-        return self._blocks.zeros((cache.layers, cache.kv_heads, Record(cache.head_dim, cache.bits).size), torch.int32)
+        return self._blocks.zeros((cache.layers, cache.kv_heads, self._record(cache).size), torch.int32)
 
     def read_blocks(self, blocks: Tensor, cache: CacheShape) -> tuple[Tensor, Tensor]:
-        return Record(cache.head_dim, cache.bits).decode(blocks)
+        return self._record(cache).decode(blocks)
 
     def encode_blocks(self, keys: Tensor, values: Tensor, cache: CacheShape) -> Tensor:
-        return Record(cache.head_dim, cache.bits).encode(keys, values)
+        return self._record(cache).encode(keys, values)
 
 
 def _readable(weight: Tensor) -> Tensor:

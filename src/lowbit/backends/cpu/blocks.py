@@ -12,6 +12,9 @@ One head of one layer of a block is a record of 32-bit words:
 
 The 8-bit cache has the same pairs as int8, which are widened as they are read. There, the largest channel of each key
 and value is 127, and exponents are not whole numbers.
+
+A matrix unit has no int16 product. Where it has one for bfloat16, the 16-bit cache holds the same integers rounded to
+that type, and so never a NaN, which a weight of zero would not hide from the block's next user.
 """
 
 from dataclasses import dataclass
@@ -21,16 +24,16 @@ from llvmlite import ir
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lowbit.backends.cpu.jit.arithmetic import exp2, power_of_two
-from lowbit.backends.cpu.jit.language import LANES, Value, i8, i16
+from lowbit.backends.cpu.isa import Isa
+from lowbit.backends.cpu.jit.arithmetic import clamp, exp2, power_of_two, round_to_int, to_bfloat16
+from lowbit.backends.cpu.jit.language import LANES, Value, f32, i8, i16
 from lowbit.backends.operations import BLOCK_SIZE
 from lowbit.formats import padded
 
-KEY_LENGTH = 32_000  # queries too, so that their dot product stays below 2**30
+KEY_LENGTH = 16_000  # queries too, so that the sum of a channel of each fits int16
 VALUE_BITS = 13
 VALUE_PEAK = 1 << VALUE_BITS
 LEAST_EXPONENT = -60
-DTYPES = {16: torch.int16, 8: torch.int8}
 
 
 @dataclass(frozen=True)
@@ -39,17 +42,32 @@ class Record:
 
     head_dim: int
     bits: int
+    is_float: bool
+
+    @staticmethod
+    def on(isa: Isa, head_dim: int, bits: int) -> "Record":
+        return Record(head_dim, bits, (bits == 16 and isa.multiplies_bfloat16 and isa.matrix_tile is not None))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.is_float else torch.int16 if self.bits == 16 else torch.int8
 
     @property
     def element(self) -> ir.Type:
         return i16 if self.bits == 16 else i8
+
+    def rounded(self, x: Value, element: ir.Type) -> Value:
+        """Scaled floats as they are stored."""
+        # Only a NaN needs the clamp. A sum that overflowed with it would spoil the tokens that it is crossed with.
+        whole = clamp(round_to_int(x), -KEY_LENGTH, KEY_LENGTH).to(element)
+        return to_bfloat16(whole.to(f32)) if self.is_float else whole
 
     def inverse_scales(self, exponents: Value) -> Value:
         return power_of_two(-exponents) if self.bits == 16 else exp2(-exponents)
 
     @property
     def width(self) -> int:
-        return padded(self.head_dim, LANES)
+        return padded(self.head_dim, 2 * LANES if self.is_float else LANES)
 
     @property
     def values(self) -> int:
@@ -70,8 +88,8 @@ class Record:
     def decode(self, records: Tensor) -> tuple[Tensor, Tensor]:
         """int32 [..., size] to keys and values [..., BLOCK_SIZE, head_dim]."""
         keys, values, scales, exponents = records.tensor_split([self.values, self.key_scales, self.exponents], -1)
-        keys = keys.view(DTYPES[self.bits]).unflatten(-1, (-1, BLOCK_SIZE, 2)).transpose(-3, -2).flatten(-2)
-        values = values.view(DTYPES[self.bits]).unflatten(-1, (-1, self.width, 2)).mT.flatten(-3, -2)
+        keys = keys.view(self.dtype).unflatten(-1, (-1, BLOCK_SIZE, 2)).transpose(-3, -2).flatten(-2)
+        values = values.view(self.dtype).unflatten(-1, (-1, self.width, 2)).mT.flatten(-3, -2)
         return (
             keys[..., : self.head_dim] * scales.view(torch.float32)[..., None],
             values[..., : self.head_dim] * exponents.view(torch.float32).exp2()[..., None],
@@ -82,7 +100,13 @@ class Record:
         scales, exponents = keys.abs().amax(-1) / 127, (values.abs().amax(-1) / 127).log2()
         if self.bits == 16:
             scales, exponents = keys.norm(dim=-1) / KEY_LENGTH, values.abs().amax(-1).log2().floor() + 1 - VALUE_BITS
-        scales, exponents, dtype = scales.clamp_min(1e-30), exponents.clamp_min(LEAST_EXPONENT), DTYPES[self.bits]
-        keys = (keys / scales[..., None]).round().to(dtype).unflatten(-1, (-1, 2)).transpose(-3, -2).flatten(-3)
-        values = (values / exponents.exp2()[..., None]).round().to(dtype).unflatten(-2, (-1, 2)).mT.flatten(-3)
+        scales, exponents, dtype = scales.clamp_min(1e-30), exponents.clamp_min(LEAST_EXPONENT), self.dtype
+        if self.is_float:
+            scales = scales.log2().ceil().exp2()
+        keys, values = (
+            (x / scale[..., None]).round().short().to(dtype)
+            for x, scale in ((keys, scales), (values, exponents.exp2()))
+        )
+        keys = keys.unflatten(-1, (-1, 2)).transpose(-3, -2).flatten(-3)
+        values = values.unflatten(-2, (-1, 2)).mT.flatten(-3)
         return torch.cat([field.view(torch.int32) for field in (keys, values, scales, exponents)], dim=-1)

@@ -1,6 +1,7 @@
 """Replay a recorded step."""
 
 import struct
+from bisect import bisect_right
 from functools import cache
 
 import numpy as np
@@ -19,7 +20,7 @@ SPREAD_TOKENS = 16  # up to this many tokens, the splits of a long context go to
 class CpuProgram(Program):
     def __init__(self, isa: Isa, step: Step, width: int, max_tokens: int) -> None:
         self.max_tokens = max_tokens
-        self._fields = np.zeros((len(FIELDS), self.max_tokens + 1), np.int64)
+        self._fields = np.zeros((len(FIELDS), max(self.max_tokens, PARTIALS) + 1), np.int64)
         self._rows = [row.data for row in self._fields]
         recorder = Recorder(isa, self._fields, self.max_tokens)
         result = step(recorder).data[:, :width]
@@ -39,10 +40,12 @@ class CpuProgram(Program):
         if splits > 1 and len(self._partials) < tokens * splits * self._state_floats:
             self._partials = np.empty(2 * tokens * splits * self._state_floats, np.float32)
             fields[SCALARS, PARTIALS] = self._partials.ctypes.data
-        scalars = (tokens, kept, len(runs) - 1, splits)
+        first_kept = batch.kept[0] if kept else tokens
+        kept_runs = [first_kept, *runs[bisect_right(runs, first_kept) :]]
+        scalars = (tokens, kept, len(runs) - 1, len(kept_runs) - 1, splits)
         # Between steps the caches are cold, and then `struct` costs a fraction of numpy's assignments.
         for field, values in enumerate(
-            (batch.positions, batch.slots, batch.visible, tables, batch.kept, runs, scalars), POSITIONS
+            (batch.positions, batch.slots, batch.visible, tables, batch.kept, runs, kept_runs, scalars), POSITIONS
         ):
             struct.pack_into(f"{len(values)}q", self._rows[field], 0, *values)
         self._plan.run()

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lowbit.backends.cpu import calls
+from lowbit.backends.cpu.blocks import Record
 from lowbit.backends.cpu.calls import Rows
 from lowbit.backends.cpu.isa import Isa
 from lowbit.backends.cpu.jit.kernel import Call
@@ -20,13 +21,14 @@ from lowbit.backends.cpu.kernels import experts, softmax
 from lowbit.backends.cpu.kernels import heads as head_kernels
 from lowbit.backends.cpu.kernels.inputs import copy_rows
 from lowbit.backends.cpu.kernels.matmul import RUN_WORDS
+from lowbit.backends.cpu.kernels.strip import MAX_TILE_ROWS
 from lowbit.backends.cpu.memory import Arena
 from lowbit.backends.operations import Attention, Linear, Mixture, Norm, Rotary
 from lowbit.formats import Matrix, padded
 
 # The rows of the integer table that tells the kernels about the batch. All but the last are indexed by token or run.
-FIELDS = IDS, POSITIONS, SLOTS, VISIBLE, TABLES, KEPT, RUN_STARTS, SCALARS = range(8)
-TOKEN_COUNT, KEPT_COUNT, RUN_COUNT, SPLITS, PARTIALS = range(5)
+FIELDS = IDS, POSITIONS, SLOTS, VISIBLE, TABLES, KEPT, RUN_STARTS, KEPT_RUN_STARTS, SCALARS = range(9)
+TOKEN_COUNT, KEPT_COUNT, RUN_COUNT, KEPT_RUN_COUNT, SPLITS, PARTIALS = range(6)
 
 
 class Recorder:
@@ -211,23 +213,25 @@ class Recorder:
         return turns
 
     def attention(self, qkv: Rows, attention: Attention, layer: int) -> Rows:
+        record = Record.on(self._isa, attention.head_dim, attention.cache_bits)
         heads = head_kernels.Heads(
-            attention.head_dim, attention.heads // attention.kv_heads, attention.cache_bits, attention.cap
+            record, attention.heads // attention.kv_heads, attention.cap, self._isa.has_spare_adders
         )
-        self.run_tokens = min(self.run_tokens, softmax.tokens_per_task(heads))
+        queries = (self._max_tokens * attention.heads + MAX_TILE_ROWS, heads.query_words)
+        self.run_tokens = min(self.run_tokens, heads.tokens_per_task)
         self.state_floats = max(self.state_floats, attention.heads * softmax.state_size(heads))
         width, rotary = attention.heads * attention.head_dim, attention.rotary
         out = self._lasting_rows(f"{width} attended", self._max_tokens, padded(width), qkv.count)
         common = {  # each kernel takes those that it names
             "count": self._tokens,
-            "runs": self._scalar(RUN_COUNT),
+            "runs": self._scalar(KEPT_RUN_COUNT if attention.only_kept else RUN_COUNT),
             "splits": self._scalar(SPLITS),
             "partials": self._scalar(PARTIALS),
-            "run_starts": self._fields[RUN_STARTS],
+            "run_starts": self._fields[KEPT_RUN_STARTS if attention.only_kept else RUN_STARTS],
             "slots": self._fields[SLOTS],
             "visible": self._fields[VISIBLE],
             "tables": self._fields[TABLES],
-            "queries": self._temporary("queries", (self._max_tokens, attention.heads, heads.query_words), torch.int32),
+            "queries": self._temporary("queries", queries, torch.int32),
             "kv_heads": attention.kv_heads,
             "layer": layer,
             "window": attention.window or 2**31 - 1,

@@ -20,11 +20,6 @@ def _request_tiles() -> int:
     return ctypes.CDLL(None).syscall(*map(ctypes.c_long, (158, 0x1023, 18))) if sys.platform == "linux" else -1
 
 
-def _instruction(name: str, *registers: int, at: Pointer | None = None, stride: Value | int = 0) -> None:
-    memory = () if at is None else (at, constant(4) * stride)
-    call(f"llvm.x86.{name}", void, *(constant(register, i8) for register in registers), *memory)
-
-
 class Amx(Avx512Bf16):
     name = "amx"
     features = (*Avx512Bf16.features, "amx-tile", "amx-int8", "amx-bf16")
@@ -34,30 +29,37 @@ class Amx(Avx512Bf16):
     def is_usable(self, host: Mapping[str, bool]) -> bool:
         return super().is_usable(host) and _request_tiles() == 0
 
+    def instruction(
+        self, name: str, *registers: int, at: Pointer | None = None, stride: Value | int | None = None
+    ) -> None:
+        memory = [] if at is None else [at] if stride is None else [at, constant(4) * stride]
+        call(f"llvm.x86.{name}", void, *(constant(register, i8) for register in registers), *memory)
+
     @contextmanager
     def matrix_unit(self) -> Iterator[None]:
         configuration = stack(i8, len(CONFIGURATION))
         configuration.store(constant(CONFIGURATION, i8))
-        call("llvm.x86.ldtilecfg", void, configuration)
+        self.instruction("ldtilecfg", at=configuration)
         yield
-        _instruction("tilerelease")
+        self.instruction("tilerelease")
 
     def multiply_matrices(self, x: Grid, weights: Sequence[Grid], words: Value, sums: Grid, adds: Value) -> None:
         cells, dot = list(product(range(2), repeat=2)), "tdpbf16ps" if sums.start.element == f32 else "tdpbsud"
         places = [sums.row(half * LANES) + panel * LANES for half, panel in cells]
         for register, place in enumerate(places):
-            _instruction("tilezero", register)
+            self.instruction("tilezero", register)
             with when(adds):
-                _instruction("tileloadd64", register, at=place, stride=sums.stride)
+                self.instruction("tileloadd64", register, at=place, stride=sums.stride)
         with loop(0, words, LANES) as word:
             for register, (half, panel) in enumerate(cells):
                 if not panel:
-                    _instruction("tileloadd64", INPUTS + half, at=x.row(half * LANES) + word, stride=x.stride)
+                    self.instruction("tileloadd64", INPUTS + half, at=x.row(half * LANES) + word, stride=x.stride)
+                grid = weights[panel]
                 if not half:
-                    grid = weights[panel]
-                    _instruction("tileloadd64", WEIGHTS + panel, at=grid.row(word), stride=grid.stride)
-                _instruction(dot, register, INPUTS + half, WEIGHTS + panel)
+                    self.instruction("tileloadd64", WEIGHTS + panel, at=grid.row(word), stride=grid.stride)
+                self.instruction(dot, register, INPUTS + half, WEIGHTS + panel)
+                upcoming = (grid.upcoming or grid.row(AHEAD)) + word * grid.stride
                 for row in range(half * 8, half * 8 + 8):
-                    (weights[panel].row(word) + weights[panel].stride * (AHEAD + row)).prefetch()
+                    (upcoming + grid.stride * row).prefetch()
         for register, place in enumerate(places):
-            _instruction("tilestored64", register, at=place, stride=sums.stride)
+            self.instruction("tilestored64", register, at=place, stride=sums.stride)

@@ -4,7 +4,10 @@ from collections.abc import Sequence
 
 from lowbit.backends.cpu.isa.avx2 import Avx2
 from lowbit.backends.cpu.isa.generic import Tile
-from lowbit.backends.cpu.jit.language import Value, call, fence, i32
+from lowbit.backends.cpu.jit.arithmetic import polynomial
+from lowbit.backends.cpu.jit.language import Value, call, constant, fence, i16, i32, overloaded
+
+USUAL_ROUNDING = 4
 
 
 class Avx512Vnni(Avx2):
@@ -28,6 +31,11 @@ class Avx512Vnni(Avx2):
         return call("llvm.x86.avx512.vpdpbusd.512", sums.type, sums, weights, inputs)
 
     dot_heights = dot_bytes
+
+    def exp2(self, x: Value, coefficients: Sequence[float]) -> Value:
+        whole = overloaded("llvm.roundeven", x)
+        power, unmasked = polynomial(x - whole, coefficients), (x, constant(-1, i16), constant(USUAL_ROUNDING, i32))
+        return call("llvm.x86.avx512.mask.scalef.ps.512", x.type, power, whole, *unmasked)
 
     def _shuffle_bytes(self, table: Value, indices: Value) -> Value:
         return call("llvm.x86.avx512.pshuf.b.512", table.type, table, indices)

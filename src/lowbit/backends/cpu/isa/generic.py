@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from lowbit.backends.cpu.jit.arithmetic import exp2
 from lowbit.backends.cpu.jit.language import LANES, Pointer, Value, constant, f32, i8, i16, i32, select
 
 
@@ -19,6 +20,7 @@ class Grid(NamedTuple):
 
     start: Pointer
     stride: Value | int  # in words
+    upcoming: Pointer | None = None  # of weights: the like rows to prefetch, if not those further on
 
     def row(self, index: Value | int) -> Pointer:
         return self.start + self.stride * index
@@ -36,6 +38,7 @@ class Isa:
     multiplies_pairs = False  # whether `dot_pairs` beats the same products in float32
     multiplies_bfloat16 = False  # whether `dot_bfloat16` exists
     wraps_indices = False  # whether `look_up` ignores the bits of an index that lie past the table
+    has_spare_adders = False  # whether integer additions can run beside `dot_pairs` at its full rate
     matrix_tile: Tile | None = None  # of `multiply_matrices`, if that exists
 
     def is_usable(self, host: Mapping[str, bool]) -> bool:
@@ -90,6 +93,10 @@ class Isa:
             return constant(table[0], i8).splat(indices.lanes)
         lower, upper = (self.look_up(part, indices & half - 1) for part in (table[:half], table[half:]))
         return select((indices & half).equals(0), lower, upper)
+
+    def exp2(self, x: Value, coefficients: Sequence[float]) -> Value:
+        """Of 16 lanes, from a polynomial for [-0.5, 0.5]. Far below zero, it is exactly zero."""
+        return exp2(x, coefficients)
 
     def from_float16(self, bits: Value) -> Value:
         """int16 bit patterns to float32. LLVM's own conversion may need a run-time library that is not loaded."""

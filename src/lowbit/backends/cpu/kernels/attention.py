@@ -5,18 +5,37 @@ once for all of them. Keys are always summed block by block within splits of `SP
 order. A row's result is therefore the same whether one task does all its splits, or each goes to another thread.
 """
 
+from contextlib import nullcontext
+
 from lowbit.backends.cpu.jit.arithmetic import ceil_div, maximum, minimum
 from lowbit.backends.cpu.jit.kernel import Kernel, Team
-from lowbit.backends.cpu.jit.language import Floats, Int, Ints, Words, constant, f32, loop, select, stack, when
+from lowbit.backends.cpu.jit.language import (
+    LANES,
+    Floats,
+    Int,
+    Ints,
+    Pointer,
+    Value,
+    Words,
+    f32,
+    loop,
+    select,
+    stack,
+    when,
+)
 from lowbit.backends.cpu.kernels.heads import Heads
-from lowbit.backends.cpu.kernels.softmax import Rows, State, add_block, state_size, tokens_per_task
+from lowbit.backends.cpu.kernels.softmax import Rows, State, add_block, state_size
 from lowbit.backends.operations import BLOCK_SIZE
 
 SPLIT = 8 * BLOCK_SIZE
 
 
 def scratch_bytes(heads: Heads) -> int:
-    return 2 * 4 * state_size(heads) * tokens_per_task(heads) * heads.group
+    return 2 * 4 * state_size(heads) * heads.most_rows
+
+
+def _partial(heads: Heads, partials: Pointer, index: Value) -> State:
+    return State.at(heads, partials.follow(f32) + index * state_size(heads))
 
 
 @Kernel
@@ -46,15 +65,20 @@ def attend(
         own_queries = heads.query(queries, count[0], head, first)
         rows = Rows(heads, first, (stop - first) * group, own_queries, visible, window)
         oldest, newest = maximum(visible[first] - window, 0), visible[stop - 1]
-        current = State(heads, team.scratch.view(f32))
-        merged = current[constant(tokens_per_task(heads) * group)]
+        current, merged = (
+            State.at(heads, team.scratch.view(f32) + at * heads.most_rows * state_size(heads), heads.most_rows)
+            for at in range(2)
+        )
         with loop(0, rows.count) as row:
             merged[row].clear()
 
         is_whole = spread.equals(1)
-        with loop(
-            select(is_whole, oldest // SPLIT, share), select(is_whole, ceil_div(newest, SPLIT), share + 1)
-        ) as split:
+        with (
+            team.isa.matrix_unit() if heads.record.is_float else nullcontext(),
+            loop(
+                select(is_whole, oldest // SPLIT, share), select(is_whole, ceil_div(newest, SPLIT), share + 1)
+            ) as split,
+        ):
             with loop(0, rows.count) as row:
                 current[row].clear()
             blocks = ceil_div(newest, BLOCK_SIZE)
@@ -74,8 +98,9 @@ def attend(
             with when(is_whole):
                 merged[row].finish(out + token * out_stride + query * heads.head_dim)
             with when(spread > 1):
-                partial = State(heads, partials.follow(f32))[(token * kv_heads * group + query) * spread + share]
-                partial.start.store(merged[row].start.load(state_size(heads)))
+                partial = _partial(heads, partials, (token * kv_heads * group + query) * spread + share)
+                partial.start.store(merged[row].start.load(heads.record.width + LANES))
+                partial.exponent.store(merged[row].exponent[0])
 
 
 @Kernel
@@ -84,9 +109,9 @@ def merge_splits(
 ) -> None:
     spread = splits[0]
     with team.tasks(select(spread > 1, count[0] * kv_heads, 0)) as task, loop(0, heads.group) as member:
-        merged = State(heads, stack(f32, state_size(heads)))
+        merged = State.at(heads, stack(f32, state_size(heads)))
         merged.clear()
         with loop(0, spread) as share:
-            merged.merge(State(heads, partials.follow(f32))[(task * heads.group + member) * spread + share])
+            merged.merge(_partial(heads, partials, (task * heads.group + member) * spread + share))
         query = task % kv_heads * heads.group + member
         merged.finish(out + task // kv_heads * out_stride + query * heads.head_dim)

@@ -12,7 +12,6 @@ from lowbit.backends.cpu.jit.arithmetic import (
     magnitude_bits,
     maximum,
     minimum,
-    round_to_int,
     sqrt,
     total,
 )
@@ -41,26 +40,37 @@ from lowbit.backends.cpu.jit.language import (
     when,
 )
 from lowbit.backends.operations import AXIS_BITS, BLOCK_SIZE, LONG, LONG_BIT
+from lowbit.formats import padded
 
 TOKENS_PER_TASK = 32
+TASK_ROWS, MATRIX_TASK_ROWS = 48, 64  # of attention; from 32 to 128, a matrix unit was equally fast
 
 
 class Heads(NamedTuple):
     """The shape that the attention kernels are generated for."""
 
-    head_dim: int
+    record: Record
     group: int  # query heads per key head
-    cache_bits: int
     cap: float | None
+    crosses: bool  # whether integer products take Winograd's form
 
     @property
-    def record(self) -> Record:
-        return Record(self.head_dim, self.cache_bits)
+    def head_dim(self) -> int:
+        return self.record.head_dim
+
+    @property
+    def tokens_per_task(self) -> int:
+        return max(1, (MATRIX_TASK_ROWS if self.record.is_float else TASK_ROWS) // self.group)
+
+    @property
+    def most_rows(self) -> int:
+        """Of a task of attention, with room for whole tiles."""
+        return padded(self.tokens_per_task * self.group, 2 * LANES if self.record.is_float else LANES)
 
     @property
     def query_words(self) -> int:
-        """A rounded query is pairs of int16, and then its scale."""
-        return self.record.width // 2 + 1
+        """A rounded query is 16-bit pairs, and its last word is its scale. A matrix unit wants whole cache lines."""
+        return self.record.width // 2 + (LANES if self.record.is_float else 1)
 
     def query(self, queries: Pointer, tokens: Value, kv_head: Value, token: Value) -> Pointer:
         """Rounded queries lie as [key head, token, member of the group]."""
@@ -137,7 +147,9 @@ def store_heads(
                 if pairs:
                     x = _rotate(x, turns + token * (2 * pairs), pairs, adjacent)
                 scale = maximum(sqrt(total(x * x)) * (1 / KEY_LENGTH) if element == i16 else _peak(x) / 127, 1e-30)
-                return round_to_int(x * (1 / scale)).to(element).view(i32 if element == i16 else i16), scale
+                if record.is_float:  # a power of two, so that reading a key and writing it back rounds nothing again
+                    scale = select(scale.equals(scale), (scale.view(i32) + 0x7FFFFF & 0x7F800000).view(f32), scale)
+                return record.rounded(x * (1 / scale), element).view(i32 if element == i16 else i16), scale
 
             with loop(0, heads.group) as member:
                 words, scale = rounded(row + (head * heads.group + member) * head_stride, query_norm, i16)
@@ -182,7 +194,7 @@ def _store_value(x: Value, target: Pointer, place: Value, record: Record) -> Non
     target.view(f32)[place + record.exponents] = exponent
     # Write only this token's half of each pair: another thread may be writing the other half.
     halves = (target + record.values).view(record.element) + place // 2 * (2 * record.width) + place % 2
-    for index, part in enumerate(round_to_int(x * record.inverse_scales(exponent)).split()):
+    for index, part in enumerate(record.rounded(x * record.inverse_scales(exponent), record.element).split()):
         mask, where = constant([1, 0] * LANES, i1), halves + 2 * LANES * index
-        part = part.to(i32 if record.bits == 16 else i16).view(record.element)
+        part = part.to(i32 if record.bits == 16 else i16, signed=False).view(record.element)
         call(f"llvm.masked.store.v32i{record.bits}.p0", void, part, where, constant(1, i32), mask)

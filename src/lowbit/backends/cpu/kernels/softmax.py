@@ -4,20 +4,19 @@ A row's running state is its weighted sum of values, 16 lanes that add up to its
 both are to be multiplied by.
 """
 
-import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 
-from lowbit.backends.cpu.blocks import VALUE_PEAK
+from lowbit.backends.cpu.blocks import VALUE_PEAK, Record
 from lowbit.backends.cpu.isa import Isa
+from lowbit.backends.cpu.isa.generic import Grid
 from lowbit.backends.cpu.jit.arithmetic import (
     LOG2_E,
     ROUNDER,
     across_each,
     capped,
     ceil_div,
-    exp2,
     fma,
     maximum,
     minimum,
@@ -28,7 +27,6 @@ from lowbit.backends.cpu.jit.language import (
     LANES,
     Pointer,
     Value,
-    Variable,
     constant,
     f32,
     i16,
@@ -40,11 +38,10 @@ from lowbit.backends.cpu.jit.language import (
     when,
     zeros,
 )
+from lowbit.backends.cpu.kernels.dots import Dots
 from lowbit.backends.cpu.kernels.heads import Heads
 from lowbit.backends.operations import BLOCK_SIZE
-from lowbit.formats import padded
 
-TASK_ROWS = 48
 WEIGHT_PEAK = 4090  # a block's largest softmax weight lies between half of this and this
 LOWEST = -1e38  # below any real score
 MASKED = 2 * LOWEST
@@ -54,11 +51,8 @@ SCALED_EXP2 = tuple(WEIGHT_PEAK * term for term in (5.5171669e-2, 2.4261112e-1, 
 assert BLOCK_SIZE * VALUE_PEAK * (WEIGHT_PEAK + 1) < 2**31
 
 
-def tokens_per_task(heads: Heads) -> int:
-    return max(1, TASK_ROWS // heads.group)
-
-
 def state_size(heads: Heads) -> int:
+    """In floats, of a state that stands alone."""
     return heads.record.width + 2 * LANES
 
 
@@ -66,40 +60,46 @@ def state_size(heads: Heads) -> int:
 class State:
     heads: Heads
     start: Pointer
+    exponent: Pointer
+
+    @staticmethod
+    def at(heads: Heads, memory: Pointer, rows: int = 1) -> "State":
+        """The first of that many. Their exponents lie side by side, after their sums."""
+        return State(heads, memory, memory + rows * (heads.record.width + LANES))
 
     def __getitem__(self, index: Value) -> "State":
-        return State(self.heads, self.start + index * state_size(self.heads))
+        return State(self.heads, self.start + index * self.sums.stride, self.exponent + index)
+
+    @property
+    def sums(self) -> Grid:
+        return Grid(self.start, self.heads.record.width + LANES)
 
     @property
     def denominator(self) -> Pointer:
         return self.start + self.heads.record.width
 
-    @property
-    def exponent(self) -> Pointer:
-        return self.denominator + LANES
-
     def clear(self) -> None:
         self.start.store(zeros(f32, self.heads.record.width + LANES))
-        self.exponent.store(constant(LOWEST, f32).splat())
+        self.exponent.store(constant(LOWEST, f32))
 
     def rebase(self, exponent: Value) -> tuple[Value, Value]:
-        """Adopt the larger exponent. Gives the factors for the present sums and for those that are to be added."""
-        old = self.exponent.load()
+        """Adopt the larger exponent, in a row for each lane. Gives the factors for the present sums and for new ones."""
+        old = self.exponent.load(exponent.lanes)
         new = maximum(old, exponent)
         self.exponent.store(new)
         return power_of_two(old - new), power_of_two(exponent - new)
 
     def merge(self, other: "State") -> None:
-        keep, gain = self.rebase(other.exponent.load())
+        keep, gain = self.rebase(other.exponent[0])
         for at in range(0, self.heads.record.width + LANES, LANES):
-            _blend(self.start + at, keep, (other.start + at).load(), gain)
+            (self.start + at).store(_blend(self.start + at, keep, (other.start + at).load(), gain))
 
     def finish(self, out: Pointer) -> None:
         out.store(self.start.load(self.heads.head_dim) * (1 / total(self.denominator.load())))
 
 
-def _blend(sums: Pointer, keep: Value, more: Value, gain: Value) -> None:
-    sums.store(fma(more, gain, sums.load() * keep))
+def _blend(sums: Pointer, keep: Value, more: Value, gain: Value) -> Value:
+    return fma(more, gain, sums.load() * keep)
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,7 @@ class Rows:
 def add_block(isa: Isa, rows: Rows, states: State, record: Pointer, upcoming: Pointer, first_slot: Value) -> None:
     """Add one block to the rows' states. Each stage covers all rows, so that no long chain holds up the core."""
     heads, layout = rows.heads, rows.heads.record
-    most = padded(tokens_per_task(heads) * heads.group, LANES)
+    most = heads.most_rows
     logs, weights, peaks = stack(f32, most * BLOCK_SIZE), stack(i32, most * BLOCK_SIZE // 2), stack(f32, most * LANES)
     block_exponents, keeps, gains = stack(f32, most), stack(f32, most), stack(f32, most)
     key_scales, value_exponents = (record.view(f32) + field for field in (layout.key_scales, layout.exponents))
@@ -137,7 +137,7 @@ def add_block(isa: Isa, rows: Rows, states: State, record: Pointer, upcoming: Po
     ):  # no block came before it
         (record + layout.values + word).prefetch()
 
-    def score(row: Value, column: Value, dots: Value) -> None:
+    def score(row: Value, column: Value, dots: Value) -> Value:
         # A value's exponent joins its score, so that the rounded weights apply to the stored integers.
         query = rows.queries.view(f32) + row * heads.query_words
         scales, exponents = (
@@ -145,13 +145,12 @@ def add_block(isa: Isa, rows: Rows, states: State, record: Pointer, upcoming: Po
             (value_exponents + column).load(),
         )
         if heads.cap:
-            log = capped(dots.to(f32) * scales, constant(heads.cap * LOG2_E, f32)) + exponents
-        else:
-            log = fma(dots.to(f32), scales, exponents)
-        (logs + row * BLOCK_SIZE + column).store(log)
+            return capped(dots * scales, constant(heads.cap * LOG2_E, f32)) + exponents
+        return fma(dots, scales, exponents)
 
     keys = record.view(layout.element), upcoming.view(layout.element)
-    Products(isa, rows.queries, heads.query_words, *keys, layout.width // 2, BLOCK_SIZE, score).run(rows)
+    queries, depth = Grid(rows.queries, heads.query_words), layout.width // 2
+    Dots(isa, heads, queries, *keys, depth, BLOCK_SIZE, constant(depth), score, Grid(logs, BLOCK_SIZE)).run(rows.count)
 
     is_edge = (rows.slots_seen(rows.count - 1)[0] > first_slot) | (
         rows.visible[rows.first_token] < first_slot + BLOCK_SIZE
@@ -165,69 +164,30 @@ def add_block(isa: Isa, rows: Rows, states: State, record: Pointer, upcoming: Po
         (peaks + row * LANES).store(reduce(maximum, (logs + row * BLOCK_SIZE).load(BLOCK_SIZE).split()))
     with loop(0, rows.count, LANES) as row:
         highest = across_each(maximum, [(peaks + row * LANES + at * LANES).load() for at in range(LANES)])
-        (block_exponents + row).store(maximum(overloaded("llvm.ceil", highest), LOWEST))
+        exponents = maximum(overloaded("llvm.ceil", highest), LOWEST)
+        for target, terms in zip((block_exponents, keeps, gains), (exponents, *states[row].rebase(exponents))):
+            (target + row).store(terms)
 
     inverse_scales = layout.inverse_scales(value_exponents.load(BLOCK_SIZE)).split()
     with loop(0, rows.count) as row:
         exponent = block_exponents[row].splat()
-        powers = [exp2(log - exponent, SCALED_EXP2) for log in (logs + row * BLOCK_SIZE).load(BLOCK_SIZE).split()]
+        powers = [isa.exp2(log - exponent, SCALED_EXP2) for log in (logs + row * BLOCK_SIZE).load(BLOCK_SIZE).split()]
         for at in (0, 2):
-            low, high = ((power + ROUNDER).view(i16) for power in powers[at : at + 2])
-            (weights + row * (BLOCK_SIZE // 2) + at * LANES // 2).store(low.shuffle(range(0, 4 * LANES, 2), high))
+            (weights + row * (BLOCK_SIZE // 2) + at * LANES // 2).store(_paired(powers[at : at + 2], layout))
         mass = reduce(lambda mass, pair: fma(pair[0], pair[1], mass), zip(powers, inverse_scales), zeros(f32))
-        keep, gain = states[row].rebase(exponent)
-        _blend(states[row].denominator, keep, mass, gain)
-        keeps[row], gains[row] = keep[0], gain[0]
+        states[row].denominator.store(_blend(states[row].denominator, keeps[row], mass, gains[row]))
 
-    def accumulate(row: Value, column: Value, sums: Value) -> None:
-        _blend(states[row].start + column, keeps[row], sums.to(f32), gains[row])
+    def accumulate(row: Value, column: Value, sums: Value) -> Value:
+        return _blend(states[row].start + column, keeps[row], sums, gains[row])
 
     values = (record + layout.values).view(layout.element), (upcoming + layout.values).view(layout.element)
-    Products(isa, weights, BLOCK_SIZE // 2, *values, filled_pairs, layout.width, accumulate).run(rows)
+    inputs = Grid(weights, BLOCK_SIZE // 2)
+    Dots(isa, heads, inputs, *values, BLOCK_SIZE // 2, layout.width, filled_pairs, accumulate, states.sums).run(
+        rows.count
+    )
 
 
-@dataclass(frozen=True)
-class Products:
-    """`inputs` [rows, depth] times `matrix` [depth, width], both in pairs. The inputs are int16."""
-
-    isa: Isa
-    inputs: Pointer
-    input_stride: int
-    matrix: Pointer
-    upcoming: Pointer  # the next block's matrix
-    depth: Value | int
-    width: int
-    use: Callable[[Value, Value, Value], None]  # takes a row, a column and 16 sums
-
-    def run(self, rows: Rows) -> None:
-        """In full tiles, and then by single tokens. Those are what decoding has, so they prefetch."""
-        full = self.isa.tile.rows
-        narrow = max(height for height in range(1, full + 1) if rows.heads.group % height == 0)
-        whole = rows.count - rows.count % math.lcm(full, narrow) if narrow < full else constant(0)
-        with loop(whole, rows.count, narrow) as row:
-            self._tile(row, narrow, prefetches=True)
-        if narrow < full:
-            with loop(0, whole, full) as row:
-                self._tile(row, full, prefetches=False)
-
-    def _tile(self, first: Value, height: int, prefetches: bool) -> None:
-        fitting = min(4, self.isa.tile.rows * self.isa.tile.vectors // height)
-        vectors = max(count for count in range(1, fitting + 1) if self.width // LANES % count == 0)
-        inputs = self.inputs + first * self.input_stride
-        with loop(0, self.width // (vectors * LANES)) as across:
-            start = across * (vectors * LANES) if vectors * LANES < self.width else constant(0)
-            sums = [[Variable(zeros(i32)) for _ in range(vectors)] for _ in range(height)]
-            with loop(0, self.depth, 2) as pair:
-                offset = 2 * (pair * self.width + start)
-                for word in (0, 1):
-                    places = [2 * (word * self.width + index * LANES) for index in range(vectors)]
-                    operands = [(self.matrix + offset + place).load(2 * LANES).to(i16) for place in places]
-                    for place in places if prefetches else ():
-                        (self.upcoming + offset + place).prefetch()
-                    for row, line in enumerate(sums):
-                        x = (inputs + pair)[row * self.input_stride + word].splat()
-                        for cell, operand in zip(line, operands):
-                            cell.value = self.isa.dot_pairs(cell.value, operand, x)
-            for row, line in enumerate(sums):
-                for index, cell in enumerate(line):
-                    self.use(first + row, start + index * LANES, cell.value)
+def _paired(weights: Sequence[Value], layout: Record) -> Value:
+    """Two vectors of weights as one of 16-bit numbers: the rounded upper halves of the floats, or whole numbers."""
+    low, high = ((x.view(i32) + 0x8000 if layout.is_float else x + ROUNDER).view(i16) for x in weights)
+    return low.shuffle(range(layout.is_float, 4 * LANES, 2), high)
