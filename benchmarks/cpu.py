@@ -52,8 +52,9 @@ def compare(names, load, rounds):
     for name in names:
         model = first if name == names[0] else load(name)
         ours, base = medians((rounds + 1) // 2, lambda model=model: prefill(model), lambda: prefill(first))
-        tokens, rate = medians(rounds, lambda model=model: decode(model), read.rate)
-        share = tokens * token_cost(model).decode_bytes / rate
+        turns, size = [(decode(model), read.rate()) for _ in range(rounds)], token_cost(model).decode_bytes
+        share = statistics.median(tokens * size / rate for tokens, rate in turns)
+        tokens, rate = map(statistics.median, zip(*turns))
         print(
             f"| `{name}` | {ours:,.0f} | {ours / base:.0%} | {tokens:,.1f} | {share:.0%} of {rate / 1e9:.0f} GB/s |",
             flush=True,

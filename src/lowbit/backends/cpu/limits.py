@@ -23,7 +23,7 @@ class Reader:
         plans = [
             Plan([limits.read(isa, streams, ahead, scratch=4096, data=self.data, tasks=tasks)])
             for streams in (1, 2, 4, 8)
-            for ahead in (0, 1024)
+            for ahead in (0, max(1024, 5120 // streams))
         ]
         self._plan = min(plans * 3, key=_seconds)
 

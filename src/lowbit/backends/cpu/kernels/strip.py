@@ -36,6 +36,7 @@ from lowbit.formats import PAD, Format
 
 STRIP = PAD // LANES  # panels
 FIRST_ROWS = 4  # of a tile that decodes, which needs registers for that
+LAST_ROWS = 2  # of the tiles for what is left over
 ROWS_PER_TASK = 256  # these meet every strip before the next rows start, and so stay in the cache
 MAX_TILE_ROWS = 32  # tiles read, and ignore, up to this many rows past the input's end
 
@@ -118,7 +119,11 @@ class Strip:
         # Two tiles fetch the next strip. The others are a few percent faster for not having to.
         lead = minimum(first + 2 * height, stop)
         self.in_registers(first, lead, height, "fetching")
-        self.in_registers(lead, stop, height, "cached")
+        spare = (stop - lead) % height
+        tail = stop - select(spare <= height - LAST_ROWS, spare, 0)
+        self.in_registers(lead, tail, height, "cached")
+        if height > LAST_ROWS:
+            self.in_registers(tail, stop, LAST_ROWS, "cached")
 
     @property
     def registers(self) -> int:
