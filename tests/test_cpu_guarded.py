@@ -11,9 +11,9 @@ import sys
 
 import pytest
 import torch
-from backends_under_test import reference_for
+from backends_under_test import backend_named, reference_for
 from matrices import quantized
-from test_engine import SHAPES, WIDTH, engine_for, pieces
+from test_engine import AMX, SHAPES, WIDTH, engine_for, pieces
 from test_matmul_kernels import tolerance
 from tiny import error
 
@@ -69,6 +69,12 @@ def test_matmuls_stay_within_their_buffers(backend, name):
 def test_full_steps_stay_within_their_buffers(backend, shape):
     engine, x = engine_for(backend, **SHAPES[shape]), torch.randn(640, WIDTH)
     assert torch.equal(pieces(engine, x, [512, 127, 1]), pieces(engine, x, [3, 512, 125]))
+
+
+@pytest.mark.parametrize("name", AMX)
+def test_attention_on_a_matrix_unit_stays_within_its_buffers(backend, name):
+    engine, x = engine_for(CpuBackend(backend_named(name).isa), **SHAPES["odd"], name="bf16"), torch.randn(515, WIDTH)
+    assert torch.equal(pieces(engine, x, [512, 2, 1]), pieces(engine, x, [3, 512]))
 
 
 def test_the_guard_is_real():

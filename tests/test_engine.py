@@ -16,6 +16,7 @@ from lowbit.engine import Decoder, Engine, Layer, Sequence, Span
 from lowbit.formats import transform
 
 WIDTH = 80
+AMX = [name for name in NAMES if "amx" in name]
 SHAPES = {
     "grouped": {"heads": 6, "kv_heads": 2, "head_dim": 64},
     "odd": {"heads": 7, "kv_heads": 1, "head_dim": 20, "window": 70, "head_norms": True},
@@ -100,12 +101,13 @@ def pieces(engine, x, sizes):
     return torch.cat([feed(engine, [sequence], [piece]) for piece in x.split(sizes)])
 
 
-@pytest.mark.parametrize("name", NAMES)
+# Only a model that rounds as much elsewhere has its attention in bfloat16.
+@pytest.mark.parametrize(("name", "format"), [*((name, "fp32") for name in NAMES), *((name, "bf16") for name in AMX)])
 @pytest.mark.parametrize("shape", SHAPES)
-def test_steps_match_the_reference(name, shape):
+def test_steps_match_the_reference(name, format, shape):
     backend, x = backend_named(name), torch.randn(300, WIDTH)
     results, prompt = [], 80 if "gpu" in name and not HAS_CARD else 290  # the interpreter is slow
-    for engine in (engine_for(b, **SHAPES[shape]) for b in (backend, reference_for(backend))):
+    for engine in (engine_for(b, **SHAPES[shape], name=format) for b in (backend, reference_for(backend))):
         long, short = Sequence(engine.pool), Sequence(engine.pool)
         marked = {
             "experts": 4 + (2 << LONG_BIT + 1) + (2**AXIS_BITS - 3 << LONG_BIT + 1 + AXIS_BITS),
@@ -123,7 +125,7 @@ def test_steps_match_the_reference(name, shape):
             ]
         )
     for result, expected in zip(*results):
-        assert error(result, expected) < (0.03 if shape == "8-bit cache" else 0.015 if "amx" in name else 4e-3)
+        assert error(result, expected) < (0.03 if shape == "8-bit cache" else 0.02 if format == "bf16" else 4e-3)
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if "gpu" not in name])
@@ -156,7 +158,7 @@ def test_crossed_products_give_the_same_sums(shape):
 
 @pytest.mark.parametrize("name", [name for name in NAMES if "gpu" not in name])
 def test_on_cpu_a_block_that_held_nans_is_harmless(name):
-    engine, x = engine_for(backend_named(name), **SHAPES["odd"]), torch.randn(21, WIDTH)
+    engine, x = engine_for(backend_named(name), **SHAPES["odd"], name="bf16"), torch.randn(21, WIDTH)
     expected = pieces(engine, x, [21])
     nans = torch.full((64, WIDTH), 0x7FC07FF0, dtype=torch.int32).view(torch.float32)
     assert pieces(engine, nans, [64]).isnan().all()
@@ -171,6 +173,16 @@ def test_a_cache_survives_being_read_and_written(name, shape):
     feed(engine, [original], [x[:70]])
     twin = Sequence.holding(engine.pool, [original.read(layer) for layer in range(2)])
     assert error(feed(engine, [twin], [x[70:]]), feed(engine, [original], [x[70:]])) < 1e-3
+
+
+@pytest.mark.parametrize("name", AMX)
+def test_a_bfloat16_cache_is_not_rounded_again(name):
+    engine = engine_for(backend_named(name), **SHAPES["odd"], name="bf16")
+    original = Sequence(engine.pool)
+    feed(engine, [original], [torch.randn(70, WIDTH)])
+    twin = Sequence.holding(engine.pool, [original.read(layer) for layer in range(2)])
+    for stored, again in zip(original.read(1), twin.read(1)):
+        assert torch.equal(stored, stored.bfloat16().float()) and error(again, stored) < 1e-4
 
 
 def test_forks_crops_and_frees_never_disturb_another_sequence():

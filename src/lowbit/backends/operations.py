@@ -93,6 +93,7 @@ class CacheShape:
     kv_heads: int
     head_dim: int
     bits: int = 16
+    is_fine: bool = True  # whether keys and values are worked out more precisely than bfloat16 would hold them
 
 
 @dataclass(frozen=True, eq=False)

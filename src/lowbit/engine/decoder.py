@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import torch
 from torch import Tensor
 
 from lowbit.backends.operations import LONG, Attention, CacheShape, Linear, Mixture, Norm, Operations, Rotary, Rows
@@ -105,7 +106,8 @@ class Decoder:
     @property
     def cache_shape(self) -> CacheShape:
         attention = self.layers[0].attention
-        return CacheShape(len(self.layers), attention.kv_heads, attention.head_dim, attention.cache_bits)
+        is_fine = self.layers[0].projections[-1].matrix.format.dtype in (torch.float32, torch.float16)
+        return CacheShape(len(self.layers), attention.kv_heads, attention.head_dim, attention.cache_bits, is_fine)
 
     @cached_property
     def rotary(self) -> Rotary | None:

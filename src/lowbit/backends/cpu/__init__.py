@@ -91,7 +91,7 @@ class CpuBackend(Backend):
         return out[:, : table.columns]
 
     def record(self, step: Step, width: int, cache: CacheShape, max_tokens: int = 512) -> Program:
-        return CpuProgram(self.isa, step, width, max_tokens)
+        return CpuProgram(self.isa, step, width, cache, max_tokens)
 
     def measure_limits(self) -> Limits:
         return limits.measure(self.isa)
@@ -99,17 +99,14 @@ class CpuBackend(Backend):
     def argmax(self, logits: Tensor) -> Tensor:
         return torch.from_numpy(logits.numpy().argmax(-1))  # torch's argmax is not vectorised
 
-    def _record(self, cache: CacheShape) -> Record:
-        return Record.on(self.isa, cache.head_dim, cache.bits)
-
     def new_block(self, cache: CacheShape) -> Tensor:
-        return self._blocks.zeros((cache.layers, cache.kv_heads, self._record(cache).size), torch.int32)
+        return self._blocks.zeros((cache.layers, cache.kv_heads, Record.on(self.isa, cache).size), torch.int32)
 
     def read_blocks(self, blocks: Tensor, cache: CacheShape) -> tuple[Tensor, Tensor]:
-        return self._record(cache).decode(blocks)
+        return Record.on(self.isa, cache).decode(blocks)
 
     def encode_blocks(self, keys: Tensor, values: Tensor, cache: CacheShape) -> Tensor:
-        return self._record(cache).encode(keys, values)
+        return Record.on(self.isa, cache).encode(keys, values)
 
 
 def _readable(weight: Tensor) -> Tensor:

@@ -14,7 +14,8 @@ The 8-bit cache has the same pairs as int8, which are widened as they are read. 
 and value is 127, and exponents are not whole numbers.
 
 A matrix unit has no int16 product. Where it has one for bfloat16, the 16-bit cache holds the same integers rounded to
-that type, and so never a NaN, which a weight of zero would not hide from the block's next user.
+that type, and so never a NaN, which a weight of zero would not hide from the block's next user. A model that computes
+in float32 or float16 keeps int16 there too.
 """
 
 from dataclasses import dataclass
@@ -27,7 +28,7 @@ from torch.nn.functional import pad
 from lowbit.backends.cpu.isa import Isa
 from lowbit.backends.cpu.jit.arithmetic import clamp, exp2, power_of_two, round_to_int, to_bfloat16
 from lowbit.backends.cpu.jit.language import LANES, Value, f32, i8, i16
-from lowbit.backends.operations import BLOCK_SIZE
+from lowbit.backends.operations import BLOCK_SIZE, CacheShape
 from lowbit.formats import padded
 
 KEY_LENGTH = 16_000  # queries too, so that the sum of a channel of each fits int16
@@ -45,8 +46,9 @@ class Record:
     is_float: bool
 
     @staticmethod
-    def on(isa: Isa, head_dim: int, bits: int) -> "Record":
-        return Record(head_dim, bits, (bits == 16 and isa.multiplies_bfloat16 and isa.matrix_tile is not None))
+    def on(isa: Isa, cache: CacheShape) -> "Record":
+        has_unit = isa.multiplies_bfloat16 and isa.matrix_tile is not None
+        return Record(cache.head_dim, cache.bits, has_unit and cache.bits == 16 and not cache.is_fine)
 
     @property
     def dtype(self) -> torch.dtype:

@@ -8,21 +8,22 @@ import numpy as np
 from torch import Tensor
 
 from lowbit.backends.base import Program, Step
+from lowbit.backends.cpu.blocks import Record
 from lowbit.backends.cpu.isa import Isa
 from lowbit.backends.cpu.kernels import attention as attention_kernels
 from lowbit.backends.cpu.recorder import FIELDS, IDS, PARTIALS, POSITIONS, SCALARS, Recorder
 from lowbit.backends.cpu.team import Plan
-from lowbit.backends.operations import Batch
+from lowbit.backends.operations import Batch, CacheShape
 
 SPREAD_TOKENS = 16  # up to this many tokens, the splits of a long context go to different threads
 
 
 class CpuProgram(Program):
-    def __init__(self, isa: Isa, step: Step, width: int, max_tokens: int) -> None:
+    def __init__(self, isa: Isa, step: Step, width: int, shape: CacheShape, max_tokens: int) -> None:
         self.max_tokens = max_tokens
         self._fields = np.zeros((len(FIELDS), max(self.max_tokens, PARTIALS) + 1), np.int64)
         self._rows = [row.data for row in self._fields]
-        recorder = Recorder(isa, self._fields, self.max_tokens)
+        recorder = Recorder(isa, Record.on(isa, shape), self._fields, self.max_tokens)
         result = step(recorder).data[:, :width]
         self._results = cache(lambda rows: result[:rows])
         self._plan, self._embeddings = Plan(recorder.calls), recorder.given_embeddings

@@ -34,11 +34,11 @@ TOKEN_COUNT, KEPT_COUNT, RUN_COUNT, KEPT_RUN_COUNT, SPLITS, PARTIALS = range(6)
 class Recorder:
     """The operations, as calls appended to a list. A buffer is used again once the step has let go of it."""
 
-    def __init__(self, isa: Isa, fields: np.ndarray, max_tokens: int) -> None:
+    def __init__(self, isa: Isa, record: Record, fields: np.ndarray, max_tokens: int) -> None:
         self.calls: list[Call] = []
         self.given_embeddings: Tensor | None = None
         self.run_tokens, self.state_floats = max_tokens, 0
-        self._isa, self._max_tokens, self._arena = isa, max_tokens, Arena()
+        self._isa, self._record, self._max_tokens, self._arena = isa, record, max_tokens, Arena()
         self._fields = [row.ctypes.data for row in fields]
         self._tokens = self._scalar(TOKEN_COUNT)
         self._free: dict[int, list[Tensor]] = defaultdict(list)
@@ -213,9 +213,8 @@ class Recorder:
         return turns
 
     def attention(self, qkv: Rows, attention: Attention, layer: int) -> Rows:
-        record = Record.on(self._isa, attention.head_dim, attention.cache_bits)
         heads = head_kernels.Heads(
-            record, attention.heads // attention.kv_heads, attention.cap, self._isa.has_spare_adders
+            self._record, attention.heads // attention.kv_heads, attention.cap, self._isa.has_spare_adders
         )
         queries = (self._max_tokens * attention.heads + MAX_TILE_ROWS, heads.query_words)
         self.run_tokens = min(self.run_tokens, heads.tokens_per_task)

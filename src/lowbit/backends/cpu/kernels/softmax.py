@@ -83,7 +83,7 @@ class State:
         self.exponent.store(constant(LOWEST, f32))
 
     def rebase(self, exponent: Value) -> tuple[Value, Value]:
-        """Adopt the larger exponent, in a row for each lane. Gives the factors for the present sums and for new ones."""
+        """Adopt the larger exponent, in a row for each lane. Gives the factors for present and for new sums."""
         old = self.exponent.load(exponent.lanes)
         new = maximum(old, exponent)
         self.exponent.store(new)
