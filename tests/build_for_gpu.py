@@ -20,8 +20,9 @@ driver = SimpleNamespace(
     get_current_target=lambda: GPUTarget("cuda", capability, 32),
 )
 triton.runtime.driver.set_active(driver)
-triton.knobs.runtime.jit_post_compile_hook = lambda fn, **_: print(fn.name.rpartition(".")[2])
 program.SIZES = (1, 16, 128)
 backend = GpuBackend(torch.device("cpu"), Target.nvidia("absent", capability // 10, processors=2))
 whole = engine_for(backend, **SHAPES[sys.argv[2]], name=sys.argv[3]).decoder
-Engine(replace(whole, layers=whole.layers[:1]), backend)._logits.compile()
+decoder = replace(whole, layers=whole.layers[:1])
+for kernel in Engine(decoder, backend)._logits.compile(decoder.logits_step):
+    print(kernel.name)

@@ -202,3 +202,10 @@ def test_forks_crops_and_frees_never_disturb_another_sequence():
             x = torch.randn(chance.choice([1, 5, 64, 90]), WIDTH)
             live[index] = sequence, torch.cat([history, x])
             assert torch.equal(feed(engine, [sequence], [x]), pieces(engine, live[index][1], 512)[len(history) :])
+
+
+def test_a_sample_has_each_kind_of_layer_and_the_last():
+    decoder = engine_for(backend_named(NAMES[0]), **SHAPES["unusual"]).decoder
+    first, second = decoder.layers
+    alike = replace(first, mlp_norm=replace(first.mlp_norm, weight=first.mlp_norm.weight + 1))
+    assert replace(decoder, layers=(first, alike, second, alike, first)).sample().layers == (alike, second, first)

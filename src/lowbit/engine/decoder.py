@@ -1,6 +1,6 @@
 """A decoder stack as frozen data, and its step, written once for every backend."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cached_property
 
 import torch
@@ -131,6 +131,11 @@ class Decoder:
     def vocabulary(self) -> int:
         return self.head.matrix.parts[0] if self.head else 0
 
+    def sample(self) -> "Decoder":
+        """One layer of each kind, and then the last, which finishes only the tokens that are kept."""
+        kinds = {_outline(layer): layer for layer in self.layers[:-1]}
+        return replace(self, layers=(*kinds.values(), self.layers[-1]))
+
     def hidden_step(self, ops: Operations[Rows]) -> Rows:
         """Embeddings to final hidden states."""
         x = self._stack(ops, ops.embeddings(self.width), self.input_scale)
@@ -155,3 +160,12 @@ class Decoder:
                 x, attended = ops.keep(x), ops.keep(attended)
             x = layer.finish(ops, x, attended)
         return x
+
+
+def _outline(value: object) -> object:
+    """All but what its tensors hold."""
+    if is_dataclass(value):
+        return tuple(_outline(getattr(value, field.name)) for field in fields(value))
+    if isinstance(value, tuple):
+        return tuple(map(_outline, value))
+    return (value.shape, value.dtype) if isinstance(value, Tensor) else value

@@ -48,8 +48,10 @@ class Engine:
 
     def warm_up(self) -> None:
         """Compile and capture all that later calls may need."""
-        for program in filter(None, (self._hidden, self._logits)):
-            program.warm_up()
+        sample = self.decoder.sample()
+        self._hidden.warm_up(sample.hidden_step)
+        if self._logits:
+            self._logits.warm_up(sample.logits_step)
 
     def hidden_states(self, spans: list[Span], embeddings: Tensor, last_only: bool = False) -> Tensor:
         """Float32 final states for the spans' flat embeddings: of every token, or of each span's last."""

@@ -122,8 +122,6 @@ def _record(stack: Any, head: nn.Module | None, stock_forward: Callable) -> Engi
     backend = weights[0].storage.backend
     if any(weight.storage.backend is not backend for weight in weights):
         raise Unsupported("its layers were converted for different instruction sets")
-    with torch.autocast(backend.device.type, enabled=False):
-        probe.check(decoder, backend, stack, layers, stock_forward)
 
     embedding = stack.get_input_embeddings()
     is_plain = type(embedding) is nn.Embedding or type(embedding).__name__.endswith("TextScaledWordEmbedding")
@@ -138,5 +136,7 @@ def _record(stack: Any, head: nn.Module | None, stock_forward: Callable) -> Engi
             embedding_scale=float(getattr(embedding, "embed_scale", 1)),
         )
     engine = Engine(decoder, backend)
-    engine.warm_up()
+    engine.warm_up()  # first, since it compiles the probe's kernels too, and on several cores
+    with torch.autocast(backend.device.type, enabled=False):
+        probe.check(decoder, backend, stack, layers, stock_forward)
     return engine

@@ -9,8 +9,8 @@ import torch
 import triton
 from torch import Tensor
 
-from lowbit.backends.base import Backend, Limits, Product, Program, Step
-from lowbit.backends.gpu import launch
+from lowbit.backends.base import CHUNK, Backend, Limits, Product, Program, Step
+from lowbit.backends.gpu import kernels, launch
 from lowbit.backends.gpu.product import ExpertProduct, GpuProduct, Lookup
 from lowbit.backends.gpu.program import GpuProgram
 from lowbit.backends.gpu.replay import Lane
@@ -21,11 +21,13 @@ from lowbit.formats import Format, Matrix
 
 class GpuBackend(Backend):
     is_asynchronous = True
+    chunk = 2 * CHUNK  # with fewer, quantizing waits for Python
 
     def __init__(self, device: torch.device, target: Target | None = None) -> None:
         super().__init__(device)
         self.target = target or Target.of(device)
         self.name = f"gpu ({self.target.name})"
+        _hash_kernels()
         self.has_others = torch.accelerator.device_count() > 1  # devices, one of which may be the current one
         self.replays: dict[tuple, dict] = {}  # by the shape and format of a layer
         self.lanes: dict[int, Lane] = {}  # by stream
@@ -98,6 +100,14 @@ class GpuBackend(Backend):
                 for work in (data.sum, lambda: torch._int_mm(square, square.T))
             )
         return Limits(data.nbytes / read, 2 * 8192**3 / multiply)
+
+
+def _hash_kernels() -> None:
+    """Triton's key for a kernel depends on which were hashed before it, so a fixed order keeps its disk cache valid."""
+    for module in (kernels.attention, kernels.decode, kernels.experts, kernels.inputs, kernels.matmul):
+        for value in vars(module).values():
+            if isinstance(value, triton.JITFunction):
+                hash(value)
 
 
 def _flip_signs(matrix: Matrix) -> Matrix:

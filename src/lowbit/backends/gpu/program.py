@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 import triton
 from torch import Tensor
+from triton.compiler import CompiledKernel
 
 from lowbit.backends.base import Program, Step
 from lowbit.backends.gpu import launch
 from lowbit.backends.gpu.launch import BatchTensors
-from lowbit.backends.gpu.target import Target
+from lowbit.backends.gpu.target import Launch, Target
 from lowbit.backends.operations import Attention, Batch, Linear, Mixture, Norm, Rotary
 from lowbit.formats import Matrix, pad_columns, padded
 
@@ -50,36 +51,46 @@ class GpuProgram(Program):
             (self.max_tokens, *needs.input_shape), dtype=needs.input_dtype, device=backend.device
         )
 
-    def warm_up(self) -> None:
+    def warm_up(self, sample: Step) -> None:
         if self._backend.device.type != "cuda":
             return
         with self._backend.selected():
-            self.compile()
-            self._capture()
+            with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+                list(pool.map(self._load, self.compile(sample)))
+            self._capture(sample)
 
-    def compile(self) -> None:
+    def compile(self, sample: Step) -> set[CompiledKernel]:
         """All the kernels at once, on several cores."""
         target = replace(self._backend.target, only_compiles=True)
         with ThreadPoolExecutor(torch.get_num_threads()) as pool, triton.AsyncCompileMode(pool):
             for shape in self._usual_shapes():
-                self._launch(shape, target)
+                self._launch(sample, shape, target)
+        log: list[Launch] = []
+        for shape in self._usual_shapes():
+            self._launch(sample, shape, replace(target, log=log))
+        return {entry.kernel for entry in log}
+
+    def _load(self, kernel: CompiledKernel) -> object:
+        """Triton may have to build a launcher for it, with the C compiler."""
+        with self._backend.selected():
+            return kernel.run
 
     def _usual_shapes(self) -> list[Shape]:
         """The largest first, so that the others reuse its memory."""
         sizes = [size for size in reversed(SIZES) if size <= self.max_tokens]
         return list(dict.fromkeys(self._shape(size, kept, 1) for size in sizes for kept in (size, 1)))
 
-    def _capture(self) -> None:
+    def _capture(self, sample: Step) -> None:
         stream, pool = self._backend.capture_stream, torch.cuda.graph_pool_handle()
         stream.wait_stream(torch.cuda.current_stream(self._backend.device))
         with torch.cuda.stream(stream):
             for shape in self._usual_shapes():
                 self._write(Batch([], [], [], [0], [], []), shape)
-                self._launch(shape)  # loads the kernels, which a capture cannot do
+                self._launch(sample, shape)  # sets up cuBLAS, which a capture cannot do
                 graph = torch.cuda.CUDAGraph()
                 graph.capture_begin(pool, capture_error_mode="thread_local")
                 try:
-                    result = self._launch(shape)
+                    result = self._launch(self._step, shape)
                 finally:
                     graph.capture_end()
                 graph.replay()  # the first replay uploads it
@@ -97,7 +108,7 @@ class GpuProgram(Program):
                 graph, result = self._graphs[shape]
                 graph.replay()
             else:
-                result = self._launch(shape)
+                result = self._launch(self._step, shape)
         return result[:kept, : self._width]
 
     def _shape(self, tokens: int, kept: int, sequences: int) -> Shape:
@@ -116,11 +127,11 @@ class GpuProgram(Program):
             numbers += values + [filler] * (_stride(shape) - len(values))
         self._table[: len(numbers)].copy_(self._backend.staged(numbers), non_blocking=True)
 
-    def _launch(self, shape: Shape, target: Target | None = None) -> Tensor:
+    def _launch(self, step: Step, shape: Shape, target: Target | None = None) -> Tensor:
         lengths = (*[shape.tokens] * 4, shape.kept, shape.runs + 1)
         batch = BatchTensors(*(self._table[index * _stride(shape) :][:length] for index, length in enumerate(lengths)))
         with torch.autocast(self._backend.device.type, enabled=False):
-            return self._step(
+            return step(
                 GpuOperations(target or self._backend.target, batch, self._inputs[: shape.tokens], self._arrivals)
             )
 
