@@ -2,9 +2,11 @@
 
     python benchmarks/memory.py write CONFIG FOLDER [--pickle]
     python benchmarks/memory.py load FOLDER [--stock]
+    python benchmarks/memory.py prompts MODEL
 
 `write` makes bf16 safetensors shards, or one float32 pytorch_model.bin. `load` gives sym_int4, through lowbit's
 `from_pretrained`, or with `--stock` through transformers' in bf16 with device_map="auto" and then `optimize_model`.
+`prompts` shows how the peak grows with the length of a padded batch of two.
 """
 
 import argparse
@@ -65,6 +67,15 @@ def load(folder: Path, is_stock: bool) -> None:
     print(lowbit.report(model))
 
 
+def prompts(name: Path) -> None:
+    model = lowbit.transformers.AutoModelForCausalLM.from_pretrained(str(name), load_in_4bit=True)
+    for length in (500, 2500, 5000, 8000):
+        ids = torch.randint(10, 5000, (2, length))
+        mask = torch.arange(length) >= torch.tensor([[0], [7]])
+        model.generate(ids, attention_mask=mask, max_new_tokens=4)
+        print(f"2 x {length:,} tokens: peak {peak_resident() / 2**30:.2f} GiB", flush=True)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     commands = parser.add_subparsers(dest="command", required=True)
@@ -72,10 +83,12 @@ if __name__ == "__main__":
     writing.add_argument("config", type=Path)
     writing.add_argument("--pickle", action="store_true")
     loading.add_argument("--stock", action="store_true")
-    for command in (writing, loading):
+    for command in (writing, loading, commands.add_parser("prompts")):
         command.add_argument("folder", type=Path)
     arguments = parser.parse_args()
     if arguments.command == "write":
         write(arguments.config, arguments.folder, arguments.pickle)
+    elif arguments.command == "prompts":
+        prompts(arguments.folder)
     else:
         load(arguments.folder, arguments.stock)
