@@ -62,6 +62,7 @@ def matmul(
     pieces, steps = strips * run_count, matrix.width // product.columns
     # Taking a task stalls the streams, so a few tokens take several strips at a time.
     together = select(tokens <= FEW_ROWS * run_count, pieces // (16 * team.size), 1)
+    # A matrix unit gains more from strips that share their inputs than from small tasks that share out evenly.
     many, tasks_each = (2 * MAX_TILE_ROWS, 2) if product.matrix_tile else (FEW_ROWS, 16)
     in_passes = (steps * product.words > 2 * PASS_WORDS) & (tokens > many * run_count)
     together = select(in_passes, pieces // (tasks_each * team.size), together)

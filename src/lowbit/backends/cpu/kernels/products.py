@@ -53,7 +53,7 @@ class Product:
 
     def for_rows(self, rows: int) -> "Product":
         """The fastest way to the same results, for a tile of that height which shares its decoding with no other."""
-        if rows > LONE_ROWS or type(self) is not Product:
+        if rows > LONE_ROWS or type(self) is not Product:  # only whole levels have a faster way
             return self
         return (HeightProduct if self.format.group_size == STEP else StepProduct)(self.isa, self.format)
 
@@ -210,13 +210,13 @@ class FloatProduct(Product):
 
     element, matrix_tile = f32, None
 
-    @property
-    def widens(self) -> bool:
-        return self.format.bits < 32
-
     def __init__(self, isa: Isa, format: Format) -> None:
         super().__init__(isa, format)
         self.words = self.columns
+
+    @property
+    def widens(self) -> bool:
+        return self.format.bits < 32
 
     def decode(self, panel: Panel, step: Value) -> Vectors:
         return panel.floats(step)
