@@ -2,6 +2,7 @@
 
 python benchmarks/cpu.py formats CONFIG       # each format's share of the memory rate, and its prefill
 python benchmarks/cpu.py isas CONFIG          # each instruction set that this CPU has
+python benchmarks/cpu.py attention CONFIG     # one layer's attention alone, on each instruction set
 python benchmarks/cpu.py threads CONFIG       # prefill on 1, 2, 4... threads
 python benchmarks/cpu.py neighbour CONFIG     # decode beside one busy process, and the CPU time of an idle model
 
@@ -20,8 +21,10 @@ import transformers
 
 import lowbit
 from lowbit import backends, formats
-from lowbit.backends.cpu import isa, limits
+from lowbit.backends.cpu import CpuBackend, isa, limits
+from lowbit.backends.operations import Attention, Batch, CacheShape
 from lowbit.bench.whole_call import generate_exactly, random_prompts
+from lowbit.engine import BlockPool, Sequence
 from lowbit.hf.inspection import token_cost
 from lowbit.hf.random_model import random_model
 
@@ -77,6 +80,33 @@ def each_isa(config, arguments):
     compare(arguments.only or isa.supported(), load, arguments.rounds)
 
 
+def attention_timer(config, name, context, tokens):
+    """Gives the seconds that one layer takes to store the last tokens of a context, and to attend for them."""
+    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+    size, backend = config.hidden_size // heads, CpuBackend(isa.ISAS[name])
+    attention = Attention(heads, kv_heads, size, heads * size, (heads + kv_heads) * size, size**-0.5)
+    cache, x = CacheShape(1, kv_heads, size, is_fine=False), torch.randn(tokens, (heads + 2 * kv_heads) * size)
+    program = backend.record(lambda ops: ops.attention(ops.embeddings(x.shape[1]), attention, 0), heads * size, cache)
+    past = torch.randn(2, kv_heads, context, size).unbind()
+    sequence, slots = Sequence.holding(BlockPool(backend, cache), [past]), list(range(context - tokens, context))
+
+    def seconds():
+        batch = Batch(slots, slots, [slot + 1 for slot in slots], [0, tokens], [sequence.table], [])
+        start = time.perf_counter()
+        program(batch, x)
+        return time.perf_counter() - start
+
+    return seconds
+
+
+def attention_alone(config, arguments):
+    names = arguments.only or isa.supported()
+    print(f"| ms | {' | '.join(names)} |\n|---|{'---|' * len(names)}")
+    for context, tokens in ((512, 512), (4096, 512), (4096, 1)):
+        times = medians(10 * arguments.rounds, *(attention_timer(config, name, context, tokens) for name in names))
+        print(f"| The last {tokens} of {context:,} | {' | '.join(f'{1e3 * each:.3f}' for each in times)} |", flush=True)
+
+
 def each_thread_count(config, arguments):
     model, most = random_model(config, "sym_int4", "cpu"), torch.get_num_threads()
     counts = [1 << power for power in range(most.bit_length())]
@@ -105,7 +135,13 @@ def beside_a_neighbour(config, arguments):
     print(f"CPU time in the two idle seconds after it: {1e3 * (time.process_time() - start):.0f} ms")
 
 
-CASES = {"formats": each_format, "isas": each_isa, "threads": each_thread_count, "neighbour": beside_a_neighbour}
+CASES = {
+    "formats": each_format,
+    "isas": each_isa,
+    "attention": attention_alone,
+    "threads": each_thread_count,
+    "neighbour": beside_a_neighbour,
+}
 
 
 def main():

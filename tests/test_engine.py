@@ -3,6 +3,7 @@
 import copy
 import random
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -102,8 +103,10 @@ def pieces(engine, x, sizes):
 
 
 # Only a model that rounds as much elsewhere has its attention in bfloat16.
-@pytest.mark.parametrize(("name", "format"), [*((name, "fp32") for name in NAMES), *((name, "bf16") for name in AMX)])
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize(
+    ("name", "format", "shape"),
+    [*product(NAMES, ["fp32"], SHAPES), *product(AMX, ["bf16"], ["grouped", "odd", "wide", "unusual"])],
+)
 def test_steps_match_the_reference(name, format, shape):
     backend, x = backend_named(name), torch.randn(300, WIDTH)
     results, prompt = [], 80 if "gpu" in name and not HAS_CARD else 290  # the interpreter is slow

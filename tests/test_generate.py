@@ -11,6 +11,7 @@ from served import byte_tokenizer
 from tiny import build, cache_of, converted, error, fallbacks, prompt, with_cache
 
 import lowbit
+from lowbit.engine import Engine
 
 OWN_LOOP = {
     "greedy": {},
@@ -106,6 +107,35 @@ def test_quantized_greedy_is_the_same_alone_batched_and_drafted():
             assert torch.equal(alone.sequences[0, -12:], together[row])
 
 
+@pytest.mark.parametrize("has_ties", [False, True])
+@pytest.mark.parametrize("extra", [{}, {"min_new_tokens": 5, "repetition_penalty": 1.3}, {"do_sample": True}])
+def test_beams_are_exactly_those_of_transformers_loop(extra, has_ties):
+    model = converted()[0]
+    options = padded_prompts() | {"num_beams": 4, "num_return_sequences": 3, "eos_token_id": [5, 6, 7]} | extra
+    options |= {"output_scores": True, "logits_processor": [lambda _, scores: scores.round()] * has_ties}
+    ours = run(model, **options)
+    assert not fallbacks(model)
+    model.register_forward_hook(lambda *_: None)
+    theirs = run(model, **options)
+    assert fallbacks(model)
+    for name in ("sequences", "sequences_scores", "beam_indices"):
+        assert torch.equal(ours[name], theirs[name])
+    assert torch.equal(cache_of(ours).layers[1].keys, cache_of(theirs).layers[1].keys)
+
+
+@pytest.mark.parametrize("copies", [{"num_beams": 3}, {"do_sample": True, "num_return_sequences": 3}])
+def test_a_repeated_prompt_is_read_once(monkeypatch, copies):
+    model, logits, counts = converted()[0], Engine.logits, []
+    monkeypatch.setattr(Engine, "logits", lambda *given: counts.append(len(given[2])) or logits(*given))
+    run(model, input_ids=prompt(2, 9), max_new_tokens=2, min_new_tokens=2, **copies)
+    assert counts == [18, 6]
+
+
+def test_a_bad_token_in_the_prompt_is_refused():
+    with pytest.raises(IndexError, match="Token id 9999 is outside"):
+        converted()[0].generate(torch.tensor([[3, 9999]]), max_new_tokens=1)
+
+
 class Recorder:
     def __init__(self, fail_at=None):
         self.calls, self.fail_at = [], fail_at
@@ -166,9 +196,10 @@ def test_a_vision_language_model_gets_our_loop(monkeypatch):
     original, processor = tiny_vision.smolvlm()
     model = lowbit.optimize_model(original, "fp32")
     inputs = tiny_vision.question(processor, [tiny_vision.picture(9, 9)])
-    expected = run(lowbit.dequantize(model), **inputs).sequences
+    expected = [run(lowbit.dequantize(model), **inputs, num_beams=beams).sequences for beams in (1, 2)]
     monkeypatch.delattr(transformers.GenerationMixin, "_sample")
-    assert torch.equal(run(model, **inputs).sequences, expected)
+    for beams, sequences in zip((1, 2), expected):
+        assert torch.equal(run(model, **inputs, num_beams=beams).sequences, sequences) and not fallbacks(model)
 
 
 def test_stop_strings_stop_each_row_in_our_loop(pair):

@@ -30,11 +30,12 @@ def backend(request, model, monkeypatch):
 
 @pytest.fixture
 def steps(monkeypatch):
-    """The engine and the token count of each step that gives logits."""
+    """The engine and the token count of each step that gives logits, after the prompt's."""
     seen, logits = [], Engine.logits
 
     def spy(engine, spans, inputs, *rest):
-        seen.append((engine, len(inputs)))
+        if spans[0].sequence.length:
+            seen.append((engine, len(inputs)))
         return logits(engine, spans, inputs, *rest)
 
     monkeypatch.setattr(Engine, "logits", spy)

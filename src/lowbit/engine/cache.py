@@ -1,5 +1,7 @@
 """The paged KV cache. It grows a block at a time, and a sequence's blocks are freed when it is collected."""
 
+from contextlib import nullcontext
+
 import torch
 from torch import Tensor
 
@@ -18,7 +20,7 @@ class BlockPool:
         except IndexError:
             pass
         try:
-            with torch.inference_mode(False):
+            with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
                 return self.backend.new_block(self.shape)
         except torch.OutOfMemoryError as error:
             raise torch.OutOfMemoryError(

@@ -8,6 +8,7 @@ import sys
 from abc import ABC, abstractmethod
 from itertools import takewhile
 
+import numpy as np
 import torch
 
 from lowbit.backends import Backend
@@ -74,7 +75,8 @@ class Lookup(Drafter):
         # On a GPU, any draft costs as much as a long one, and gives up the overlap of one step with the next.
         self._is_flat = backend.is_asynchronous
         self._doubt = self._least_doubt = 3 if self._is_flat else 1  # matched tokens that count for nothing
-        self._text = "".join(map(self._character, tokens))
+        codes = np.array(tokens, np.int64).view(np.uint64).clip(max=self._vocabulary)  # as `_character`, all at once
+        self._text = codes.astype("<u4").tobytes().decode("utf-32-le", "surrogatepass")
         self._matched = self._source = 0  # the text's last `matched` tokens also stand just before `source`
 
     def _character(self, token: int) -> str:

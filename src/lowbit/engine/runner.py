@@ -46,6 +46,10 @@ class Engine:
         """The most sequences whose logits come from one step."""
         return self._logits.max_tokens if self._logits else 0
 
+    def suits_logits(self, tokens: int) -> bool:
+        """Whether `logits` takes that many tokens in as few steps as `hidden_states`."""
+        return self.max_rows >= min(tokens, self._hidden.max_tokens)
+
     def warm_up(self) -> None:
         """Compile and capture all that later calls may need."""
         sample = self.decoder.sample()

@@ -47,6 +47,7 @@ class Store:
             self.sequences.append(sequence.fork() if sequence in taken else sequence)
             taken.add(sequence)
         self.mask = mask
+        self.next_positions = self.next_positions and [self.next_positions[row] for row in rows]
 
     def crop(self, columns: int) -> None:
         self.mask = self.mask[:, :columns]

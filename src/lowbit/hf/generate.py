@@ -1,6 +1,6 @@
 """The greedy and sampling loop of `generate`, on the engine.
 
-Transformers prepares the call and runs the prompt. From the first token on, its Python would cost more than a small
+Transformers prepares the call and the prompt. From the first token on, its Python would cost more than a small
 model's whole step, so this loop takes over.
 """
 
@@ -16,12 +16,12 @@ from lowbit.engine import Engine, Span
 from lowbit.engine.drafts import Drafter
 from lowbit.hf import cache as paged
 from lowbit.hf.families import Unsupported
-from lowbit.hf.forward import CACHE_NAME, PREFILL
+from lowbit.hf.forward import CACHE_NAME
 from lowbit.hf.limits import check_positions
+from lowbit.hf.prompt import FOR_TEXT, run_prompt
 from lowbit.hf.sampling import Sampler
 from lowbit.hf.speculation import own_stack, predictor_of
 
-UNDERSTOOD = {"attention_mask", "position_ids", "inputs_embeds", "use_cache", "logits_to_keep", CACHE_NAME}
 # These matter only to the prompt, which transformers runs.
 FOR_IMAGES = {"pixel_values", "pixel_attention_mask", "image_sizes", "image_grid_thw", "mm_token_type_ids"}
 FOR_IMAGES |= {"mm_encoder_outputs", "pixel_values_videos", "video_grid_thw", "second_per_grid_ts"}
@@ -41,7 +41,7 @@ def check_call(
     switch = engine.decoder.switch
     if switch and 0 <= switch - 1 - int(arguments["position_ids"].max()) < new_tokens - 1:
         raise Unsupported(f"the sequence may grow past {switch} tokens, where LongRoPE reads it again")
-    extra = [name for name, value in arguments.items() if name not in UNDERSTOOD | FOR_IMAGES and value is not None]
+    extra = [name for name, value in arguments.items() if name not in FOR_TEXT | FOR_IMAGES and value is not None]
     extra += [name for name in ("output_attentions", "output_hidden_states") if getattr(config, name)]
     if extra or not config.use_cache:
         raise Unsupported(f"the call asked for {extra[0] if extra else 'no cache'}")
@@ -86,10 +86,7 @@ def generate(
     sampler = Sampler(processors, config.do_sample, engine.backend, engine.decoder.vocabulary)
     stopper = Stopper(criteria, len(input_ids))
     pad = int(config._pad_token_tensor) if stopper.pads else 0
-    first = model._prefill(
-        input_ids, config, {**arguments, PREFILL: engine}, is_first_iteration=not config.is_assistant
-    )
-    logits, cache = first.logits[:, -1].to(torch.float32, copy=True), first[CACHE_NAME]
+    logits, cache = run_prompt(model, engine, input_ids, config, arguments)
     decoding = Decoding(model, engine, cache, drafter, stopper.max_length - input_ids.shape[1] - 1)
     all_scores: tuple | None = () if config.return_dict_in_generate and config.output_scores else None
     all_logits: tuple | None = () if config.return_dict_in_generate and config.output_logits else None
@@ -156,19 +153,16 @@ def rehearse(model: Any) -> None:
 class Decoding:
     """One token a row at a time, on the sequences behind a cache. A draft gives the logits of later steps early."""
 
-    def __init__(self, model: Any, engine: Engine, cache: Any, drafter: Drafter | None, most_steps: float) -> None:
+    def __init__(
+        self, model: Any, engine: Engine, cache: Any, drafter: Drafter | None = None, most_steps: float = torch.inf
+    ) -> None:
         store = paged.paged_store(cache)
         if store is None:
             raise ValueError(
                 "The attention mask and position_ids must have one column per token, cached ones included."
             )
-        self._config, self._predictor, self._store, self._steps = (
-            model.config.get_text_config(),
-            predictor_of(model, engine),
-            store,
-            0,
-        )
-        self._sequences, self._columns = store.sequences, store.mask.shape[1]
+        self._model, self._predictor, self._store = model, predictor_of(model, engine), store
+        self.steps, self._columns = 0, store.mask.shape[1]
         self._positions = store.next_positions
         self._highest = max(self._positions) % LONG if engine.decoder.switch else max(self._positions)
         self._room = self._predictor.positions - self._highest
@@ -179,33 +173,35 @@ class Decoding:
     @property
     def can_step_blind(self) -> bool:
         """Whether the next step may start before its token has been read."""
-        return self._steps < self._most_steps and not self._early and not (self._drafter and self._drafter.confidence)
+        return self.steps < self._most_steps and not self._early and not (self._drafter and self._drafter.confidence)
 
     def observe(self, token: int) -> None:
         """The first row's token, once it has been read."""
         self._token = token
         if self._drafter and not self._drafter.append(token) and self._early:
-            self._sequences[0].crop(self._sequences[0].length - len(self._early))
+            self._store.sequences[0].crop(self._store.sequences[0].length - len(self._early))
             self._early = []
 
     def step(self, tokens: Tensor, take: Any = Tensor.clone) -> Tensor:
-        predictor, step = self._predictor, self._steps
+        predictor, step = self._predictor, self.steps
         if step >= self._room:
-            check_positions(self._config, predictor.engine.decoder, 0, self._highest + step, is_prompt=False)
-        self._steps += 1
+            config = self._model.config.get_text_config()
+            check_positions(config, predictor.engine.decoder, 0, self._highest + step, is_prompt=False)
+        self.steps += 1
         if self._early:
             return take(self._early.pop(0))
-        if self._drafter and (draft := self._drafter.propose(int(self._most_steps - self._steps))):
+        if self._drafter and (draft := self._drafter.propose(int(self._most_steps - self.steps))):
             first = self._positions[0] + step
-            span = Span(self._sequences[0], list(range(first, first + 1 + len(draft))), drafted=len(draft))
+            span = Span(self._store.sequences[0], list(range(first, first + 1 + len(draft))), drafted=len(draft))
             logits, *self._early = predictor.logits(
                 [span], predictor.engine.backend.upload([self._token, *draft])
             ).split(1)
             return take(logits)
-        spans = [Span(sequence, [start + step]) for sequence, start in zip(self._sequences, self._positions)]
+        spans = [Span(sequence, [start + step]) for sequence, start in zip(self._store.sequences, self._positions)]
         return predictor.logits(spans, tokens, take)
 
     def close(self, steps: int) -> None:
         """Leave the cache holding the tokens of the first `steps` steps."""
-        self._store.mask = torch.nn.functional.pad(self._store.mask, (0, steps), value=True)
-        self._store.crop(self._columns + steps)
+        if self.steps:
+            self._store.mask = torch.nn.functional.pad(self._store.mask, (0, steps), value=True)
+            self._store.crop(self._columns + steps)

@@ -7,9 +7,10 @@ import torch
 from torch import nn
 from transformers import DynamicCache
 
-from lowbit.hf import forward, generate, speculation
+from lowbit.hf import beams, forward, generate, speculation
 from lowbit.hf.families import Unsupported
 from lowbit.hf.limits import check_prompt
+from lowbit.hf.prompt import is_stock
 from lowbit.hf.subclasses import FastStack, Subclassed, fast_stacks
 
 
@@ -96,6 +97,24 @@ class LowBitGeneration(Subclassed):
             *call, synced_gpus, streamer, inputs_tensor, assistant_model, **model_kwargs
         )
 
+    def _beam_search(
+        self: Any,
+        input_ids: torch.Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        synced_gpus: bool = False,
+        **model_kwargs: Any,
+    ) -> Any:
+        call = (input_ids, logits_processor, stopping_criteria, generation_config)
+        if (
+            not synced_gpus
+            and is_stock(self, "_beam_search")
+            and (loop := self._own_loop(call, None, None, model_kwargs))
+        ):
+            return loop()
+        return super()._beam_search(*call, synced_gpus, **model_kwargs)  # type: ignore[misc]
+
     def _own_loop(self: Any, call: tuple, assistant: Any, streamer: Any, arguments: dict[str, Any]) -> Callable | None:
         """Our loop, ready to run, unless the call needs transformers'."""
         if (stack := speculation.own_stack(self)) is None:
@@ -109,6 +128,8 @@ class LowBitGeneration(Subclassed):
         except Unsupported as reason:
             fast_path.note(Unsupported(f"generate ran transformers' loop, as {reason}"))
             return None
+        if config.num_beams > 1:
+            return lambda: beams.search(self, engine, input_ids, processors, criteria, config, arguments)
         return lambda: generate.generate(
             self, engine, drafter, input_ids, processors, criteria, config, streamer, arguments
         )

@@ -17,7 +17,8 @@ def own_stack(model: Any) -> Any:
 
 
 def predictor_of(model: Any, engine: Engine) -> Predictor:
-    head, dtype = model.get_output_embeddings(), model.dtype
+    head = model.get_output_embeddings()
+    dtype = None if engine.has_head else model.dtype
     vocabulary = engine.decoder.vocabulary or head.weight.shape[0]
     return Predictor(engine, vocabulary, model.get_input_embeddings(), lambda hidden: head(hidden.to(dtype)))
 
