@@ -85,7 +85,7 @@ def test_an_accelerator_gets_its_next_step_before_a_token_is_read(model, monkeyp
     assert events == ["step", *["step", "read"] * 3, "read"]
     events.clear()
     model.generate(prompt(1, 5), max_new_tokens=4, min_new_tokens=4)
-    assert events == [*["step", "read"] * 3, "read"]
+    assert events == ["step", *["step", "read"] * 3, "read"]
 
 
 def test_embeddings_stand_in_for_tokens_and_are_not_made_for_a_cached_prefix(predictor):
