@@ -56,7 +56,7 @@ class Backend(ABC):
     name: str
     is_asynchronous = False  # whether calls return before their work is done
     spare_cache_bytes = 0  # freed blocks that are worth keeping, since new ones are slow to get
-    chunk = CHUNK
+    search_chunk = CHUNK  # for formats that search for their group bytes
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -104,7 +104,7 @@ class Backend(ABC):
     def column_power(self, weight: Tensor) -> Tensor:
         """The sum of squares of each column."""
         power = torch.zeros(weight.shape[1], dtype=torch.float32, device=self.device)
-        for rows in weight.split(max(1, self.chunk // weight.shape[1])):
+        for rows in weight.split(max(1, CHUNK // weight.shape[1])):
             power += rows.to(self.device).float().square().sum(0)
         return power
 
@@ -114,7 +114,7 @@ class Backend(ABC):
         if matrix.channel_scales is not None:
             assert channel_scales is not None
             matrix.channel_scales.copy_(channel_scales)
-        chunk = formats.padded(max(1, self.chunk // matrix.columns))
+        chunk = formats.padded(max(1, (self.search_chunk if format.has_group_bytes else CHUNK) // matrix.columns))
         for weight, start in zip(weights, matrix.starts):
             for row in range(0, len(weight), chunk):
                 self.quantize_rows(weight[row : row + chunk].to(self.device), matrix, start + row)

@@ -142,10 +142,14 @@ def rehearse(model: Any) -> None:
     """Generate two tokens, so that kernels are compiled and loaded before a caller waits for them."""
     if own_stack(model) is None or model._forward_hooks or model._forward_pre_hooks:
         return
-    ids, own = torch.zeros((1, 1), dtype=torch.int64, device=model.device), model.generation_config
+    own, lengths = model.generation_config, [1]
+    if model.device.type != "cpu":  # a long prompt reaches the table and the head by other kernels
+        lengths.append(max(1, min(512, model.config.get_text_config().max_position_embeddings - 2)))
     model.generation_config = GenerationConfig(max_new_tokens=2, min_new_tokens=2, eos_token_id=1, pad_token_id=1)
     try:
-        model.generate(ids, attention_mask=torch.ones_like(ids))
+        for length in lengths:
+            ids = torch.zeros((1, length), dtype=torch.int64, device=model.device)
+            model.generate(ids, attention_mask=torch.ones_like(ids))
     finally:
         model.generation_config = own
 

@@ -21,7 +21,7 @@ from lowbit.formats import Format, Matrix
 
 class GpuBackend(Backend):
     is_asynchronous = True
-    chunk = 2 * CHUNK  # with fewer, quantizing waits for Python
+    search_chunk = 2 * CHUNK  # with fewer, quantizing waits for Python
 
     def __init__(self, device: torch.device, target: Target | None = None) -> None:
         super().__init__(device)
