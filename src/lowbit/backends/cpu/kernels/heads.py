@@ -26,7 +26,6 @@ from lowbit.backends.cpu.jit.language import (
     Value,
     Variable,
     Words,
-    call,
     constant,
     f32,
     i1,
@@ -36,7 +35,6 @@ from lowbit.backends.cpu.jit.language import (
     loop,
     overloaded,
     select,
-    void,
     when,
 )
 from lowbit.backends.operations import AXIS_BITS, BLOCK_SIZE, LONG, LONG_BIT
@@ -195,6 +193,5 @@ def _store_value(x: Value, target: Pointer, place: Value, record: Record) -> Non
     # Write only this token's half of each pair: another thread may be writing the other half.
     halves = (target + record.values).view(record.element) + place // 2 * (2 * record.width) + place % 2
     for index, part in enumerate(record.rounded(x * record.inverse_scales(exponent), record.element).split()):
-        mask, where = constant([1, 0] * LANES, i1), halves + 2 * LANES * index
         part = part.to(i32 if record.bits == 16 else i16, signed=False).view(record.element)
-        call(f"llvm.masked.store.v32i{record.bits}.p0", void, part, where, constant(1, i32), mask)
+        (halves + 2 * LANES * index).store(part, constant([1, 0] * LANES, i1))
